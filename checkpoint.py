@@ -1,0 +1,140 @@
+"""Save, resume and export. A folder gets its real name only once it is whole, so a crash leaves the last one good.
+
+DIR/checkpoints/step-N/ holds the trained weights and Adam's state (torch.distributed.checkpoint) and progress.json.
+Frozen weights are not saved: they come from --model again.
+"""
+
+import json
+import os
+import pickle
+import shutil
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed.checkpoint as dcp
+from torch import Tensor, nn
+
+import fsdp
+
+
+def tensors(model: nn.Module, optimizer: torch.optim.Optimizer) -> dict[str, Tensor]:
+    """Everything that training changes, by name. Loading writes into these very tensors."""
+    state = {}
+    for name, weight in model.named_parameters():
+        if weight.requires_grad:
+            if not optimizer.state[weight]:  # Adam would create these at the weight's first gradient
+                optimizer.state[weight] = {
+                    "step": torch.zeros((), device=weight.device),
+                    "exp_avg": torch.zeros_like(weight),
+                    "exp_avg_sq": torch.zeros_like(weight),
+                }
+            state[name] = weight.detach()
+            state |= {f"{name}/{key}": value for key, value in optimizer.state[weight].items()}
+    return state
+
+
+def finished(folder: Path) -> list[Path]:
+    """The whole checkpoints in this folder, oldest first."""
+    found = [path for path in folder.glob("step-*") if path.name[5:].isdigit() and (path / "progress.json").exists()]
+    return sorted(found, key=lambda path: int(path.name[5:]))
+
+
+def publish(partial: Path, target: Path) -> None:
+    """Flush a written folder to the disk, then give it its name. Whatever had that name goes last."""
+    for path in [*partial.iterdir(), partial]:
+        descriptor = os.open(path, os.O_RDONLY)
+        os.fsync(descriptor)
+        os.close(descriptor)
+    replaced = target.with_name(target.name + ".old")
+    shutil.rmtree(replaced, ignore_errors=True)
+    if target.exists():
+        target.rename(replaced)
+    partial.rename(target)
+    descriptor = os.open(target.parent, os.O_RDONLY)
+    os.fsync(descriptor)
+    os.close(descriptor)
+    shutil.rmtree(replaced, ignore_errors=True)
+
+
+def save(folder: Path, model: nn.Module, optimizer: torch.optim.Optimizer, progress: dict[str, Any], keep: int) -> None:
+    partial = folder / "partial"
+
+    def finish() -> None:
+        (partial / "progress.json").write_text(json.dumps(progress))
+        publish(partial, folder / f"step-{progress['step']}")
+        for old in finished(folder)[:-keep]:
+            shutil.rmtree(old.rename(partial))  # renamed first: a half-deleted checkpoint must not look whole
+
+    fsdp.on_first_rank(lambda: shutil.rmtree(partial, ignore_errors=True))
+    try:
+        with warnings.catch_warnings(action="ignore", category=UserWarning):  # it warns when run as one process
+            dcp.save(tensors(model, optimizer), checkpoint_id=partial)
+    except dcp.CheckpointException as error:
+        shutil.rmtree(partial, ignore_errors=True)
+        cause = next(iter(error.failures.values()))[0]
+        raise OSError(
+            f"could not write {partial} ({cause.__context__ or cause}). Earlier checkpoints are intact: "
+            "free some disk space, then add --resume"
+        ) from None
+    fsdp.on_first_rank(finish)
+
+
+class DataOnly(pickle.Unpickler):
+    """A checkpoint's index is a pickle, and a pickle can name any function. This admits only its plain records."""
+
+    RECORDS = {
+        "torch.distributed.checkpoint.metadata": "Metadata MetadataIndex StorageMeta TensorProperties "
+        "TensorStorageMetadata ChunkStorageMetadata _MEM_FORMAT_ENCODING",  # not the records of pickled objects
+        "torch.distributed.checkpoint.filesystem": "_StorageInfo",
+        "torch.serialization": "_get_layout",
+        "torch": "Size float32",
+        "pathlib": "PosixPath",
+        "pathlib._local": "PosixPath",
+    }
+
+    def find_class(self, module: str, name: str) -> Any:
+        if name not in self.RECORDS.get(module, "").split():
+            raise ValueError(f"its index names {module}.{name}, which no checkpoint of train.py does")
+        return super().find_class(module, name)
+
+
+class Reader(dcp.FileSystemReader):
+    def read_metadata(self, *args: Any, **kwargs: Any) -> Any:
+        with open(Path(self.path) / ".metadata", "rb") as file:
+            return DataOnly(file).load()
+
+
+def load(path: Path, model: nn.Module, optimizer: torch.optim.Optimizer) -> dict[str, Any]:
+    """Restore weights and Adam's state, on any number of ranks, and return the progress that was saved with them."""
+    try:
+        with warnings.catch_warnings(action="ignore", category=UserWarning):
+            Reader(path).read_metadata()  # dcp.load would bury this error under another
+            dcp.load(tensors(model, optimizer), storage_reader=Reader(path))
+        return json.loads((path / "progress.json").read_text())
+    except (dcp.CheckpointException, OSError, ValueError, EOFError, pickle.UnpicklingError) as error:
+        cause = next(iter(error.failures.values()))[0] if isinstance(error, dcp.CheckpointException) else error
+        raise ValueError(f"cannot load {path}: {cause}. Move it away to resume from the one before") from None
+
+
+def export(target: Path, model: Any, processor: Any, merge: Callable[[dict[str, Tensor]], dict[str, Tensor]]) -> None:
+    """Write a plain transformers folder, in fp32: rounding to bf16 would undo much of a run at a rate of 1e-6."""
+    weights = {}
+    for name, weight in model.named_parameters():  # lists a tied weight once
+        gathered = fsdp.whole(weight.detach())
+        if fsdp.rank() == 0:
+            weights[name] = gathered.to("cpu", torch.float32)
+
+    def write() -> None:
+        partial = target.with_name(target.name + ".partial")
+        shutil.rmtree(partial, ignore_errors=True)
+        with torch.device("meta"):  # a stock model: the live one has FSDP's class names, and maybe adapters
+            plain = type(model)._from_config(model.config.__class__.from_dict(model.config.to_dict()), dtype=torch.float32)
+        plain.generation_config = model.generation_config
+        plain.save_pretrained(partial, state_dict=merge(weights))
+        processor.save_pretrained(partial)
+        publish(partial, target)
+
+    fsdp.on_first_rank(write)

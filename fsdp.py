@@ -1,0 +1,161 @@
+"""Ranks, sharding and collectives: PyTorch's FSDP2 over NCCL on GPUs, and over gloo on the CPU."""
+
+import contextlib
+import copy
+import datetime
+import os
+import signal
+import sys
+import threading
+import time
+import uuid
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import DTensor
+
+T = TypeVar("T")
+Model = TypeVar("Model", bound=nn.Module)
+TIMEOUT = datetime.timedelta(hours=2)  # ranks wait this long for rank 0 to check the data or write the model
+
+
+def rank() -> int:
+    return dist.get_rank() if dist.is_initialized() else 0
+
+
+def world_size() -> int:
+    return dist.get_world_size() if dist.is_initialized() else 1
+
+
+def gather(value: T) -> list[T]:
+    """Every rank's value, in rank order, on every rank."""
+    values = [value] * world_size()
+    if len(values) > 1:
+        dist.all_gather_object(values, value)
+    return values
+
+
+def on_first_rank(function: Callable[[], T]) -> T:
+    """Run on rank 0 alone; the others wait and get the result."""
+    return gather(function() if rank() == 0 else None)[0]  # type: ignore[return-value]
+
+
+def my_share(items: Sequence[T]) -> Sequence[T]:
+    """This rank's run of neighbours. Shares differ by at most one item, and may be empty."""
+    return items[len(items) * rank() // world_size() : len(items) * (rank() + 1) // world_size()]
+
+
+@contextlib.contextmanager
+def ranks() -> Iterator[torch.device]:
+    """Join the other ranks, if torchrun started any, and yield this rank's device. An error on one ends them all."""
+    device = torch.device("cpu")
+    if torch.cuda.is_available():
+        device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
+        if device.index >= torch.cuda.device_count():
+            raise ValueError(f"more ranks than GPUs: use --nproc-per-node {torch.cuda.device_count()}")
+        torch.cuda.set_device(device)
+    store, me, count = dist.HashStore(), 0, int(os.environ.get("WORLD_SIZE", 1))
+    if count > 1:
+        store, me, count = next(dist.rendezvous("env://", timeout=TIMEOUT))
+    backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
+    dist.init_process_group(backend, store=store, rank=me, world_size=count, timeout=TIMEOUT)
+    key, done = on_first_rank(lambda: f"error/{uuid.uuid4()}"), threading.Event()  # a new key after each restart
+
+    def watch() -> None:  # a thread, because the main one may be stuck in a collective that the failed rank never joins
+        with contextlib.suppress(dist.DistError):
+            while not done.wait(0.2):
+                if store.check([key]):
+                    print(f"\nrank {me} stops: {store.get(key).decode()}", file=sys.stderr, flush=True)
+                    os._exit(1)
+
+    watcher = threading.Thread(target=watch, daemon=True)
+    watcher.start()
+    try:
+        yield device
+        gather(None)
+    except BaseException as error:
+        if count > 1:
+            done.set()
+            store.compare_set(key, "", f"rank {me} failed with {type(error).__name__}: {error}")
+            time.sleep(1)  # lets the others read it before their connections break
+        raise
+    finally:
+        done.set()
+        watcher.join()
+        if count == 1 or sys.exception() is None:
+            dist.destroy_process_group()
+
+
+def catch_stop_signals() -> Callable[[], bool]:
+    """Defer SIGTERM and Ctrl-C. Returns a collective that says whether any rank got one. A second Ctrl-C exits."""
+    stop = threading.Event()
+
+    def handle(number: int, frame: Any) -> None:
+        stop.set()
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, handle)
+    return lambda: any(gather(stop.is_set()))
+
+
+def whole(tensor: Tensor) -> Tensor:
+    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+
+
+def cast(module: nn.Module, device: torch.device, dtype: torch.dtype) -> None:
+    """Trained weights become fp32, since bf16 would lose a step of 1e-6; frozen ones take the compute dtype.
+
+    Buffers keep theirs: module.to(dtype) would round the rotary frequencies.
+    """
+    for parameter in module.parameters():
+        if not isinstance(parameter, DTensor):
+            parameter.data = parameter.data.to(device, torch.float32 if parameter.requires_grad else dtype)
+    for child in module.modules():
+        for name, buffer in child.named_buffers(recurse=False):
+            setattr(child, name, buffer.to(device))
+
+
+def place(
+    model: Model,
+    blocks: Sequence[nn.Module],
+    device: torch.device,
+    dtype: torch.dtype,
+    replicated: Collection[nn.Parameter] = (),  # frozen weights to keep whole, which ranks may then use at will
+    shared: Sequence[object] = (),  # attributes that the model and its sampler have in common
+) -> Callable[[], contextlib.AbstractContextManager[Model]]:
+    """Cast, move and shard the model. Returns a context manager that lends an unsharded copy to sample from.
+
+    The copy has no FSDP hooks, so ranks can decode for as long as each needs, with no collectives.
+    """
+    if world_size() == 1 and dtype == torch.float32:  # nothing to shard and nothing to mix
+        cast(model, device, dtype)
+        return lambda: contextlib.nullcontext(model)
+    hollow = {id(p): p if p in replicated else nn.Parameter(torch.empty(0), False) for p in model.parameters()}
+    sampler = copy.deepcopy(model, hollow | {id(thing): thing for thing in shared})
+    cast(sampler, device, dtype)
+    mesh, precision = init_device_mesh(device.type, (world_size(),)), MixedPrecisionPolicy(dtype, torch.float32, None, False)
+    # Block by block, so that only one is ever whole in fp32. The root keeps the embeddings and the head, which may be
+    # one tied weight; it reshards too, or a forward pass without a backward would leave stale weights gathered.
+    for unit in [*blocks, model]:
+        cast(unit, device, dtype)
+        if any(parameter not in replicated for parameter in unit.parameters()):
+            fully_shard(unit, mesh=mesh, mp_policy=precision, reshard_after_forward=True, ignored_params=set(replicated))
+
+    @contextlib.contextmanager
+    def gathered() -> Iterator[Model]:
+        pairs = [(s, p) for s, p in zip(sampler.parameters(), model.parameters(), strict=True) if s is not p]
+        for target, source in pairs:
+            target.data = whole(source.detach().to(dtype))
+        try:
+            yield sampler
+        finally:
+            for target, _ in pairs:
+                target.data = target.data.new_empty(0)
+
+    return gathered

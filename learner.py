@@ -1,0 +1,95 @@
+"""The policy with its optimizer: loading it onto the ranks, and one gradient step over token-budget micro-batches."""
+
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+import fsdp
+import lora
+from policy import Policy, Processor, Prompt, load_policy
+from settings import Settings
+
+
+@dataclass(frozen=True)
+class Sample:
+    """One completion to learn from."""
+
+    prompt: Prompt
+    tokens: list[int]
+    weight: float  # of each of its tokens in the loss: grpo.token_weights
+    advantage: float = 0.0
+    sampled_logp: Sequence[float] = ()
+
+
+class Learner:
+    def __init__(self, settings: Settings, processor: Processor, device: torch.device) -> None:
+        dtype = torch.bfloat16 if settings.dtype == "bf16" else torch.float32
+        freeze_vision, self.token_budget = settings.freeze_vision or settings.lora_rank > 0, settings.token_budget or 1024
+        self.policy = load_policy(settings.model, processor, freeze_vision, settings.recompute == "on")
+        if settings.lora_rank:
+            lora.add_adapters(self.policy, self.policy.model.get_decoder().layers, settings.lora_rank, settings.seed)
+        self.sampler = place(self.policy, device, dtype)  # `with learner.sampler() as policy:` lends an unsharded one
+        self.reference: Policy | None = None
+        if settings.beta and settings.method == "grpo" and not settings.lora_rank:
+            self.reference = load_policy(settings.model, processor, freeze_vision).requires_grad_(False)
+            self.reference.features = self.policy.features  # used only when both towers are frozen, and so are equal
+            place(self.reference, device, dtype)
+        self.weights = [weight for weight in self.policy.parameters() if weight.requires_grad]
+        self.optimizer = torch.optim.AdamW(self.weights, settings.lr, weight_decay=0.0, fused=True)
+
+    def micro_batches(self, samples: Sequence[Sample]) -> list[list[Sample]]:
+        """As many on every rank, since each sharded pass is a collective. Ranks with too few add weightless ones."""
+        batches = pack(samples, self.token_budget)
+        filler = [Sample(self.policy.filler, [self.policy.processor.tokenizer.eos_token_id], weight=0.0)]
+        return batches + [filler] * (max(1, *fsdp.gather(len(batches))) - len(batches))
+
+    @torch.no_grad()
+    def reference_logp(self, batch: Sequence[Sample]) -> Tensor:
+        with lora.adapters_off(self.policy):
+            return (self.reference or self.policy)([s.prompt for s in batch], [s.tokens for s in batch])
+
+    def step(self, batches: list[list[Sample]], loss_of: Callable[[int, Tensor], Tensor], lr: float) -> dict[str, float]:
+        """One optimizer step. `loss_of(i, logp)` is micro-batch i's part of the loss, which is summed over ranks."""
+        total = torch.zeros((), device=self.policy.device)
+        for index, batch in enumerate(batches):
+            loss = loss_of(index, self.policy([s.prompt for s in batch], [s.tokens for s in batch]))
+            (loss * fsdp.world_size()).backward()  # FSDP averages over ranks, and the weights are made for a sum
+            total += loss.detach()
+        norm = fsdp.whole(torch.nn.utils.clip_grad_norm_(self.weights, 1.0)).item()  # over all shards: ranks agree
+        if math.isfinite(norm):
+            self.optimizer.param_groups[0]["lr"] = lr
+            self.optimizer.step()
+        self.optimizer.zero_grad()
+        return {"loss": sum(fsdp.gather(total.item())), "grad_norm": norm, "lr": lr, "skipped": not math.isfinite(norm)}
+
+
+def place(policy: Policy, device: torch.device, dtype: torch.dtype):  # type: ignore[no-untyped-def]
+    """A frozen tower stays whole on each rank: its cache makes ranks call it unequally often."""
+    replicated = policy.vision_parameters() if policy.frozen_vision else set()
+    return fsdp.place(policy, policy.blocks(), device, dtype, replicated, shared=[policy.processor, policy.features])
+
+
+def pack(samples: Sequence[Sample], budget: int) -> list[list[Sample]]:
+    """Whole groups into rows of at most `budget` tokens. A group that is too long for one is split, prompt repeated."""
+    rows: list[list[Sample]] = []
+    sizes: list[int] = []
+    for prompt, members in itertools.groupby(samples, lambda sample: sample.prompt):
+        equal: dict[tuple[int, ...], list[Sample]] = {}  # the policy runs equal completions once
+        for sample in members:
+            equal.setdefault(tuple(sample.tokens), []).append(sample)
+        if not rows or sizes[-1] + len(prompt) + sum(map(len, equal)) > budget:
+            rows.append([])
+            sizes.append(0)
+        sizes[-1] += len(prompt)
+        for tokens, copies in equal.items():
+            if rows[-1] and sizes[-1] + len(tokens) > max(budget, 2 * len(prompt)):  # never mostly a repeated prompt
+                rows.append([])
+                sizes.append(len(prompt))
+            rows[-1] += copies
+            sizes[-1] += len(tokens)
+    # Longest first: its activations then peak before any gradient takes up memory.
+    return [row for _, row in sorted(zip(sizes, rows, strict=True), key=lambda pair: -pair[0])]

@@ -1,0 +1,56 @@
+"""How much of each task to train on: Eq. 4, and the fixed mixes that the paper compares it with."""
+
+import math
+import random
+from collections.abc import Mapping, Sequence
+
+
+def task_proportions(scores: Mapping[str, float], alpha: float = 0.1) -> dict[str, float]:
+    """Eq. 4: the worse a task's validation accuracy, the larger its share.
+
+    Dividing the paper's fraction through by the product of all (s + alpha) leaves p_i ∝ 1 / (s_i + alpha).
+
+    >>> task_proportions({"hard": 0.15, "fair": 0.4, "fine": 0.4}, alpha=0.1)
+    {'hard': 0.5, 'fair': 0.25, 'fine': 0.25}
+    """
+    # With alpha = 0, the tasks that score 0 share everything, which is the equation's limit.
+    return normalise({task: 1 / max(score + alpha, 1e-12) for task, score in scores.items()})
+
+
+def first_mix(mixing: str, tasks: Sequence[str]) -> dict[str, float]:
+    """The shares that --mixing starts with. A task that a fixed mix leaves out gets none.
+
+    >>> first_mix("a=3,b=1", ["a", "b", "c"])
+    {'a': 0.75, 'b': 0.25, 'c': 0.0}
+    """
+    weights = dict.fromkeys(tasks, float(mixing in ("dynamic", "uniform")))
+    if any(weights.values()):
+        return normalise(weights)
+    try:
+        for entry in mixing.split(","):
+            task, equals, weight = entry.partition("=")
+            weights[task.strip()] = float(weight) if equals else 1.0
+        if len(weights) == len(tasks) and all(0 <= weight < math.inf for weight in weights.values()):
+            return normalise(weights)
+    except (ValueError, ZeroDivisionError):
+        pass
+    raise ValueError(f"--mixing {mixing}: give dynamic, uniform, or TASK=SHARE,... with tasks from {', '.join(tasks)}")
+
+
+def draw_tasks(mix: Mapping[str, float], count: int, rng: random.Random) -> list[str]:
+    """`count` tasks, each within one of its expected number: evenly spaced points on the cumulative shares.
+
+    >>> draw_tasks({"a": 0.75, "b": 0.25}, 4, random.Random(0))
+    ['a', 'a', 'a', 'b']
+    """
+    drawn: list[str] = []
+    edge = rng.random()
+    for task, share in mix.items():
+        edge += share * count
+        drawn += [task] * (int(edge) - len(drawn))
+    return drawn
+
+
+def normalise(weights: Mapping[str, float]) -> dict[str, float]:
+    total = sum(weights.values())
+    return {task: weight / total for task, weight in weights.items()}

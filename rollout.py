@@ -1,0 +1,176 @@
+"""The sampling loop: prompts in, token ids out. Temperature 1 and nothing else, or greedy."""
+
+import functools
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from policy import Policy, Prompt, shared_prompt_attention
+
+PREFILL_TOKENS = {"cpu": 1024, "cuda": 16384}  # prompt tokens that go through the model at one time
+MIN_STAGE = {"cpu": 1, "cuda": 16}  # tokens between looks at which rows have stopped: a look stalls a GPU
+
+
+@dataclass(frozen=True)
+class Completion:
+    tokens: list[int]  # with the stop token, if there is one
+    logp: list[float]
+    cut_off: bool
+
+
+class Cache:
+    """Keys and values for decoding: one copy of each prompt's, shared by its G rows, and each row's own.
+
+    Q counts prompts and N the rows still running. Keys are fp32: Qwen's attention scores are too large for bf16.
+    """
+
+    def __init__(self, keys: list[Tensor], values: list[Tensor], lengths: Tensor, group_size: int) -> None:
+        self.prompt_keys, self.prompt_values = keys, values  # a layer each: [Q, kv heads, P, d], padded on the right
+        self.padding = torch.arange(keys[0].shape[2], device=lengths.device) >= lengths[:, None]  # [Q, P]
+        self.group_size = group_size
+        self.rows = torch.arange(len(lengths) * group_size, device=lengths.device)  # [N]: prompt * G + sibling
+        self.keys = [k[:, :, :0].repeat_interleave(group_size, 0) for k in keys]  # a layer each: [N, kv heads, room, d]
+        self.values = [v[:, :, :0].repeat_interleave(group_size, 0) for v in values]
+
+    def resize(self, keep: Tensor, room: int) -> None:
+        """Keep these rows, with room for this many tokens. Until the next call, every shape is fixed."""
+        self.rows = self.rows[keep]
+        for store in (self.keys, self.values):
+            for layer, old in enumerate(store):
+                store[layer] = F.pad(old.index_select(0, keep), (0, 0, 0, room - old.shape[2]))
+
+    def attention_at(self, slot: Tensor) -> "functools.partial[Tensor]":
+        """The attention function for the token that goes into this slot."""
+        prompt, sibling = self.rows // self.group_size, self.rows % self.group_size
+        future = torch.arange(self.keys[0].shape[2], device=slot.device) > slot
+        unseen = torch.cat([self.padding[prompt], future.expand(len(prompt), -1)], 1)[:, None, None]
+        return functools.partial(self.attend, slot, prompt, sibling, unseen)
+
+    def attend(
+        self, slot: Tensor, prompt: Tensor, sibling: Tensor, unseen: Tensor,
+        layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float,
+    ) -> Tensor:  # fmt: skip
+        def times_prompt(x: Tensor, shared: Tensor) -> Tensor:
+            """x[n] @ shared[prompt[n]] without copying `shared`: a prompt's rows are stacked into one matrix."""
+            stacked = x.new_zeros(*shared.shape[:2], self.group_size, *x.shape[2:])
+            stacked[prompt, :, sibling] = x
+            return (stacked.flatten(2, 3) @ shared).unflatten(2, (self.group_size, -1))[prompt, :, sibling]
+
+        keys = self.keys[layer].index_copy_(2, slot, key.float())
+        values = self.values[layer].index_copy_(2, slot, value)
+        q = query.reshape(*key.shape[:2], -1, key.shape[3]).float() * scale  # [N, kv heads, heads per kv head, d]
+        scores = torch.cat([times_prompt(q, self.prompt_keys[layer].mT), q @ keys.mT], -1)
+        weights = scores.masked_fill_(unseen, -torch.inf).softmax(-1).to(value.dtype)
+        on_prompt, on_own = weights.split([self.padding.shape[1], keys.shape[2]], -1)
+        return (times_prompt(on_prompt, self.prompt_values[layer]) + on_own @ values).reshape(query.shape)
+
+
+def prefill(policy: Policy, prompts: Sequence[Prompt], group_size: int) -> tuple[Tensor, Cache]:
+    """Run each prompt once. Returns their last hidden states [Q, D], and the cache."""
+    keys: dict[int, list[Tensor]] = {}
+    values: dict[int, list[Tensor]] = {}
+
+    def record(lengths: list[int], layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+        keys.setdefault(layer, []).extend(key[0].transpose(0, 1).float().split(lengths))  # each [P, kv heads, d]
+        values.setdefault(layer, []).extend(value[0].transpose(0, 1).split(lengths))
+        return shared_prompt_attention([[length] for length in lengths], layer, query, key, value, scale)
+
+    def stack(store: dict[int, list[Tensor]]) -> list[Tensor]:
+        return [pad_sequence(store.pop(layer), batch_first=True).transpose(1, 2).contiguous() for layer in list(store)]
+
+    distinct, last = list(dict.fromkeys(prompts)), []
+    if len(distinct) < len(prompts):
+        raise ValueError("a Prompt may appear once in a rollout: raise group_size to sample it more often")
+    per_row = max(2, PREFILL_TOKENS[policy.device.type] // max(map(len, prompts)) // 2 * 2)  # even: mirrors stay paired
+    for start in range(0, len(prompts), per_row):
+        row = prompts[start : start + per_row]
+        lengths = [len(prompt) for prompt in row]
+        hidden = policy.run_row({prompt: [] for prompt in row}, functools.partial(record, lengths))
+        last.append(hidden[torch.tensor(lengths).cumsum(0) - 1])
+    all_lengths = torch.tensor([len(prompt) for prompt in prompts], device=policy.device)
+    return torch.cat(last), Cache(stack(keys), stack(values), all_lengths, group_size)
+
+
+def choose(logp: Tensor, uniform: Tensor | None) -> tuple[Tensor, Tensor]:
+    """A token for each row of logp [N, vocabulary], and its log-prob. Inverting the CDF takes one random number."""
+    if uniform is None:
+        token = logp.argmax(-1, keepdim=True)
+    else:
+        cdf = logp.exp().cumsum(-1)
+        token = torch.searchsorted(cdf, uniform[:, None] * cdf[:, -1:], right=True).clamp(max=logp.shape[1] - 1)
+    return token[:, 0], logp.gather(1, token)[:, 0]
+
+
+def decode_step(policy: Policy, cache: Cache, token: Tensor, position: Tensor, slot: Tensor) -> Tensor:
+    """Feed each row its last token [N]; returns the next token's log-probs [N, vocabulary]."""
+    embeddings = policy.model.get_input_embeddings()(token[:, None])
+    return policy.log_probs(policy.decoder(embeddings, position[..., None], cache.attention_at(slot))[:, 0])
+
+
+@functools.cache
+def compiled_step():  # type: ignore[no-untyped-def]
+    return torch.compile(decode_step, fullgraph=True, mode="reduce-overhead")  # on a GPU, that mode is CUDA graphs
+
+
+@torch.no_grad()
+def rollout(
+    policy: Policy,
+    prompts: Sequence[Prompt],
+    max_new_tokens: int | Sequence[int],  # one limit, or one for each of the Q * G rows
+    group_size: int = 1,
+    seeds: Sequence[int] | None = None,  # one a prompt, so that its draws do not depend on batch or rank; None: greedy
+    compile: bool = False,
+    timings: dict[str, float] | None = None,  # receives prefill_s and decode_s
+) -> list[list[Completion]]:
+    """G completions for each prompt."""
+    if not prompts:
+        return []
+    started, device, total = time.perf_counter(), policy.device, len(prompts) * group_size
+    limits = torch.tensor(max_new_tokens, device=device).expand(total)
+    longest, stops = int(limits.max()), torch.tensor(sorted(policy.stops), dtype=torch.long, device=device)
+    uniform = None
+    if seeds is not None:
+        draws = [torch.rand(longest, group_size, generator=torch.Generator().manual_seed(seed)) for seed in seeds]
+        uniform = torch.cat(draws, 1).to(device)  # [T, Q * G]
+
+    hidden, cache = prefill(policy, prompts, group_size)
+    first = torch.tensor([[p.next_position] * len(p.positions) for p in prompts], device=device)
+    first = first.repeat_interleave(group_size, 0).T  # [axes, Q * G]: the position of each row's first token
+    tokens = torch.zeros(longest, total, dtype=torch.long, device=device)
+    logps, slots = torch.zeros(longest, total, device=device), torch.arange(longest, device=device)
+    lengths = limits.clone()  # shortened when a row stops
+    logp = policy.log_probs(hidden).repeat_interleave(group_size, 0)
+    if compile:  # one set of shapes and addresses for the whole rollout, so stopped rows are not dropped
+        cache.resize(cache.rows, longest)
+        for tensor in (*cache.keys, *cache.values, *cache.prompt_keys, *cache.prompt_values):
+            torch._dynamo.mark_static_address(tensor, guard=False)
+    step, stage_end, prefilled = compiled_step() if compile else decode_step, 0, started
+
+    for t in range(longest):
+        rows = cache.rows
+        token, logps[t, rows] = choose(logp, None if uniform is None else uniform[t, rows])
+        tokens[t, rows] = token
+        lengths[rows] = torch.where(torch.isin(token, stops), lengths[rows].clamp(max=t + 1), lengths[rows])
+        if t == stage_end:  # stages grow with t, so that resizing the cache costs a constant per token
+            running = (lengths[rows] > t + 1).nonzero()[:, 0]  # the only place that waits for the device
+            prefilled = prefilled if t else time.perf_counter()
+            if len(running) == 0:
+                break
+            stage_end = min(t + max(MIN_STAGE[device.type], t // 16), longest - 1)
+            if not compile:
+                cache.resize(running, stage_end)
+                token = token[running]
+        logp = step(policy, cache, token, first[:, cache.rows] + t, slots[t : t + 1].clone())
+
+    completions = [
+        Completion(row[:length], row_logp[:length], cut_off=row[length - 1] not in policy.stops)
+        for row, row_logp, length in zip(tokens.T.tolist(), logps.T.tolist(), lengths.tolist(), strict=True)
+    ]
+    if timings is not None:
+        timings.update(prefill_s=prefilled - started, decode_s=time.perf_counter() - prefilled)
+    return [completions[start : start + group_size] for start in range(0, total, group_size)]

@@ -1,0 +1,100 @@
+"""The flags of train.py. The defaults are the paper's (section 4.1). No torch here, so --help is quick."""
+
+import argparse
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+from typing import Any, get_args
+
+CHOICES = {"method": ("grpo", "sft"), "dtype": ("auto", "fp32", "bf16"), "recompute": ("auto", "on", "off")}
+MINIMUM = dict.fromkeys(
+    "steps batch_size max_new_tokens updates_per_rollout eval_every max_pixels token_budget save_every keep".split(), 1
+)
+
+
+def flag(default: Any, help: str, free: bool = False) -> Any:
+    """`free` marks a setting that may differ when a run is resumed."""
+    return field(default=default, metadata={"help": help, "free": free})
+
+
+@dataclass(frozen=True)
+class Settings:
+    model: str = field(metadata={"help": "hub name or folder of a Qwen2.5-VL, InternVL3 (-hf) or SmolVLM model"})
+    data: str | None = flag(None, "triplets or questions (default: data/triplets.jsonl, else drawn scenes)", free=True)
+    out: str | None = flag(None, "the run folder (default: runs/ and the model's name)", free=True)
+    method: str = flag("grpo", "GRPO, or the paper's supervised baseline")
+    steps: int | None = flag(None, "steps after the warm-up (default: one pass over the data)")
+    batch_size: int = flag(16, "questions a step, over all ranks")
+    group_size: int = flag(8, "G, completions a question")
+    max_new_tokens: int = flag(1024, "the longest completion")
+    lr: float = flag(1e-6, "learning rate, which falls linearly to 0")
+    clip: float = flag(0.2, "epsilon of Eq. 2")
+    beta: float = flag(0.0, "weight of the KL term of Eq. 2")
+    format_weight: float = flag(1.0, "lambda of Eq. 3")
+    updates_per_rollout: int = flag(1, "optimizer steps on each batch of completions")
+    mixing: str = flag("dynamic", "dynamic (Eq. 4), uniform, one task, or shares such as citm=0.5,tg-vcr=0.5")
+    alpha: float = flag(0.1, "smoothing of Eq. 4")
+    eval_every: int = flag(200, "steps between validations")
+    val_size: int = flag(1000, "rows held out; a triplet is asked in all three tasks")
+    seed: int = flag(0, "for the split, the order of the data and sampling")
+
+    format_warmup: int = flag(0, "supervised steps that teach the tags but no answers; not in the paper")
+    warmup_lr: float | None = flag(None, "learning rate of those steps (default: --lr)")
+    mirror: bool = flag(False, "ask each question both ways round in the same batch; not in the paper")
+
+    max_pixels: int | None = flag(None, "the most pixels of an image that the model sees (default: 262144)")
+    freeze_vision: bool = flag(False, "do not train the vision tower and its projector")
+    lora_rank: int = flag(0, "train only adapters of this rank, on the decoder; 0 trains every weight")
+    dtype: str = flag("auto", "precision of computing; auto is bf16 on a GPU, else fp32")
+    recompute: str = flag("auto", "activation checkpointing; auto is on for a GPU", free=True)
+    token_budget: int | None = flag(None, "tokens a micro-batch (default: 8192 on a GPU, else 1024)", free=True)
+    compile: bool = flag(False, "torch.compile the decode step; untried on a GPU", free=True)
+    skip_memory_check: bool = flag(False, "start even if the estimate says that the run will not fit", free=True)
+
+    save_every: int = flag(100, "steps between checkpoints", free=True)
+    keep: int = flag(2, "checkpoints to keep", free=True)
+    resume: bool = flag(False, "continue the run in --out, or start it", free=True)
+    overwrite: bool = flag(False, "delete the run in --out and start again", free=True)
+    tensorboard: bool = flag(False, "also log to tensorboard/ in the run folder", free=True)
+
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            least = 2 if name == "group_size" and self.method == "grpo" else MINIMUM.get(name, 0)
+            if isinstance(value, int | float) and not least <= value < math.inf:
+                raise ValueError(f"{dashed(name)} is {value}: it must be at least {least}")
+        if self.mirror and self.batch_size % 2:
+            raise ValueError("--mirror makes pairs of questions: give an even --batch-size")
+        if self.resume and self.overwrite:
+            raise ValueError("give --resume or --overwrite, not both")
+        if self.method == "sft" and self.format_warmup:
+            raise ValueError("--method sft answers without tags: leave out --format-warmup")
+
+    @property
+    def folder(self) -> Path:
+        return Path(self.out or f"runs/{Path(self.model).name}")
+
+
+def dashed(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def parse(argv: Sequence[str] | None = None) -> Settings:
+    parser = argparse.ArgumentParser(description="Train a vision-language model with CR³.", allow_abbrev=False)
+    for setting in fields(Settings):
+        name, text = dashed(setting.name), setting.metadata["help"]
+        if setting.name == "model":
+            parser.add_argument(name, required=True, help=text)
+        elif setting.type is bool:
+            parser.add_argument(name, action="store_true", help=f"{text} (default: off)")
+        else:
+            kind: Any = (get_args(setting.type) or [setting.type])[0]
+            text += "" if setting.default is None else " (default: %(default)s)"
+            metavar = None if setting.name in CHOICES else {int: "N", float: "X", str: setting.name.upper()}[kind]
+            parser.add_argument(
+                name, type=kind, default=setting.default, choices=CHOICES.get(setting.name), metavar=metavar, help=text
+            )
+    try:
+        return Settings(**vars(parser.parse_args(argv)))
+    except ValueError as error:
+        parser.exit(2, f"error: {error}\n")
