@@ -131,7 +131,9 @@ def export(target: Path, model: Any, processor: Any, merge: Callable[[dict[str, 
         partial = target.with_name(target.name + ".partial")
         shutil.rmtree(partial, ignore_errors=True)
         with torch.device("meta"):  # a stock model: the live one has FSDP's class names, and maybe adapters
-            plain = type(model)._from_config(model.config.__class__.from_dict(model.config.to_dict()), dtype=torch.float32)
+            plain = type(model)._from_config(
+                model.config.__class__.from_dict(model.config.to_dict()), dtype=torch.float32
+            )
         plain.generation_config = model.generation_config
         plain.save_pretrained(partial, state_dict=merge(weights))
         processor.save_pretrained(partial)

@@ -32,6 +32,11 @@ def world_size() -> int:
     return dist.get_world_size() if dist.is_initialized() else 1
 
 
+def say(text: str) -> None:
+    if rank() == 0:
+        print(text, flush=True)
+
+
 def gather(value: T) -> list[T]:
     """Every rank's value, in rank order, on every rank."""
     values = [value] * world_size()
@@ -104,6 +109,10 @@ def catch_stop_signals() -> Callable[[], bool]:
     return lambda: any(gather(stop.is_set()))
 
 
+def has_bf16(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+
+
 def whole(tensor: Tensor) -> Tensor:
     return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
 
@@ -139,13 +148,18 @@ def place(
     hollow = {id(p): p if p in replicated else nn.Parameter(torch.empty(0), False) for p in model.parameters()}
     sampler = copy.deepcopy(model, hollow | {id(thing): thing for thing in shared})
     cast(sampler, device, dtype)
-    mesh, precision = init_device_mesh(device.type, (world_size(),)), MixedPrecisionPolicy(dtype, torch.float32, None, False)
+    mesh, precision = (
+        init_device_mesh(device.type, (world_size(),)),
+        MixedPrecisionPolicy(dtype, torch.float32, None, False),
+    )
     # Block by block, so that only one is ever whole in fp32. The root keeps the embeddings and the head, which may be
     # one tied weight; it reshards too, or a forward pass without a backward would leave stale weights gathered.
     for unit in [*blocks, model]:
         cast(unit, device, dtype)
         if any(parameter not in replicated for parameter in unit.parameters()):
-            fully_shard(unit, mesh=mesh, mp_policy=precision, reshard_after_forward=True, ignored_params=set(replicated))
+            fully_shard(
+                unit, mesh=mesh, mp_policy=precision, reshard_after_forward=True, ignored_params=set(replicated)
+            )
 
     @contextlib.contextmanager
     def gathered() -> Iterator[Model]:

@@ -28,7 +28,10 @@ class Sample:
 class Learner:
     def __init__(self, settings: Settings, processor: Processor, device: torch.device) -> None:
         dtype = torch.bfloat16 if settings.dtype == "bf16" else torch.float32
-        freeze_vision, self.token_budget = settings.freeze_vision or settings.lora_rank > 0, settings.token_budget or 1024
+        freeze_vision, self.token_budget = (
+            settings.freeze_vision or settings.lora_rank > 0,
+            settings.token_budget or 1024,
+        )
         self.policy = load_policy(settings.model, processor, freeze_vision, settings.recompute == "on")
         if settings.lora_rank:
             lora.add_adapters(self.policy, self.policy.model.get_decoder().layers, settings.lora_rank, settings.seed)
@@ -52,7 +55,9 @@ class Learner:
         with lora.adapters_off(self.policy):
             return (self.reference or self.policy)([s.prompt for s in batch], [s.tokens for s in batch])
 
-    def step(self, batches: list[list[Sample]], loss_of: Callable[[int, Tensor], Tensor], lr: float) -> dict[str, float]:
+    def step(
+        self, batches: list[list[Sample]], loss_of: Callable[[int, Tensor], Tensor], lr: float
+    ) -> dict[str, float]:
         """One optimizer step. `loss_of(i, logp)` is micro-batch i's part of the loss, which is summed over ranks."""
         total = torch.zeros((), device=self.policy.device)
         for index, batch in enumerate(batches):

@@ -1,6 +1,8 @@
 """How much memory a run needs on each rank, worked out from the model's config before any weight is loaded."""
 
 import os
+import resource
+import sys
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -48,7 +50,8 @@ def measure(config: Any, prompt_tokens: int, prompt_pixels: int) -> Shape:
         adapter_width=sum(m.in_features + m.out_features for m in decoder.modules() if isinstance(m, nn.Linear)),
         tower_layers=vision.depth if gated else vision.num_hidden_layers,
         tower_width=vision.hidden_size,
-        tower_layer_activations=(12 if gated else 8) * vision.hidden_size + (4 if gated else 2) * vision.intermediate_size,
+        tower_layer_activations=(12 if gated else 8) * vision.hidden_size
+        + (4 if gated else 2) * vision.intermediate_size,
         prompt_tokens=prompt_tokens,
         prompt_patches=prompt_pixels // patch**2,
     )
@@ -62,14 +65,20 @@ def estimate(shape: Shape, settings: Settings, ranks: int, device: str, completi
     rest = shape.weights - whole_tower
     trained = shape.adapter_width * settings.lora_rank or rest
     frozen = rest if settings.lora_rank or settings.beta else 0  # the base under the adapters, or the KL reference
-    resident = (12 * trained + size * frozen) / ranks + size * whole_tower * (1 + bool(settings.beta and not settings.lora_rank))
+    resident = (12 * trained + size * frozen) / ranks + size * whole_tower * (
+        1 + bool(settings.beta and not settings.lora_rank)
+    )
 
     questions, group = -(-settings.batch_size // ranks), settings.group_size if settings.method == "grpo" else 1
     layer_activations = 10 * text.hidden_size + 4 * text.intermediate_size  # per token
     kv_width = text.hidden_size // text.num_attention_heads * text.num_key_value_heads
     cache = (4 + size) * layers * kv_width * questions * (shape.prompt_tokens + group * completion_tokens)
     at_once = min(questions, max(2, PREFILL_TOKENS[device] // shape.prompt_tokens))
-    prefill = size * at_once * max(shape.prompt_tokens * layer_activations, shape.prompt_patches * shape.tower_layer_activations)
+    prefill = (
+        size
+        * at_once
+        * max(shape.prompt_tokens * layer_activations, shape.prompt_patches * shape.tower_layer_activations)
+    )
     rollout = size * rest * sharded + SLACK * (cache + max(prefill, 16 * questions * group * text.vocab_size))
 
     group_tokens = shape.prompt_tokens + group * completion_tokens
@@ -97,6 +106,15 @@ def available(device: torch.device) -> float:
     return total / int(os.environ.get("LOCAL_WORLD_SIZE", 1))
 
 
+def peak(device: torch.device) -> float:
+    """The most bytes that this process has held."""
+    if device.type == "cuda":
+        return torch.cuda.max_memory_reserved(device)
+    if (status := Path("/proc/self/status")).exists() and "VmHWM" in status.read_text():
+        return 1024 * int(status.read_text().split("VmHWM:")[1].split()[0])
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
 def check(shape: Shape, settings: Settings, ranks: int, device: str, have: float) -> str:
     """A line to print. Raises if the run would not fit even with short completions, naming the flags that would."""
 
@@ -112,7 +130,9 @@ def check(shape: Shape, settings: Settings, ranks: int, device: str, have: float
         "--recompute on": need(recompute="on"),
         "--freeze-vision": need(freeze_vision=True),
         "--lora-rank 16": need(lora_rank=16),
-        "--lora-rank 16 --dtype bf16 --recompute on --token-budget 1024 --batch-size 2": need(lora_rank=16, batch_size=2, **lean),
+        "--lora-rank 16 --dtype bf16 --recompute on --token-budget 1024 --batch-size 2": need(
+            lora_rank=16, batch_size=2, **lean
+        ),
     }
     counts = [count for count in (2, 4, 8, 16, 32) if device == "cuda" and count > ranks and need(count) <= have]
     options |= {f"{count} GPUs (torchrun --nproc-per-node, --nnodes)": need(count) for count in counts[:1]}

@@ -229,7 +229,9 @@ class Policy(nn.Module):
     def decoder(self, embeddings: Tensor, positions: Tensor, attend: Attend) -> Tensor:
         """[B, L, D] and [axes, B, L] -> hidden states [B, L, D]. `attend` decides who sees whom."""
         positions = positions[0] if len(positions) == 1 else positions
-        output = self.model.get_decoder()(inputs_embeds=embeddings, position_ids=positions, use_cache=False, attend=attend)
+        output = self.model.get_decoder()(
+            inputs_embeds=embeddings, position_ids=positions, use_cache=False, attend=attend
+        )
         return output.last_hidden_state
 
     def log_probs(self, hidden: Tensor) -> Tensor:

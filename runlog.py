@@ -45,7 +45,9 @@ def check_folder(settings: Settings, fingerprint: str | None = None) -> None:
         saved = json.loads((folder / "config.json").read_text())
         version = saved["format_version"]
     except (OSError, ValueError, KeyError) as error:
-        raise ValueError(f"cannot resume: {folder / 'config.json'} is not a run's ({error}). Choose another --out") from error
+        raise ValueError(
+            f"cannot resume: {folder / 'config.json'} is not a run's ({error}). Choose another --out"
+        ) from error
     if version > FORMAT_VERSION:
         raise ValueError(f"{folder} has format {version}, and this release reads up to {FORMAT_VERSION}: upgrade")
     if fingerprint is None:
@@ -64,7 +66,9 @@ def check_folder(settings: Settings, fingerprint: str | None = None) -> None:
 
 
 class RunLog:
-    def __init__(self, settings: Settings, facts: dict[str, Any], step: int, sizes: dict[str, int], active: bool) -> None:
+    def __init__(
+        self, settings: Settings, facts: dict[str, Any], step: int, sizes: dict[str, int], active: bool
+    ) -> None:
         """Open the logs as they were after `step`, when their sizes were `sizes`. Inactive, it does nothing."""
         self.active, self.folder, self.board = active, settings.folder, None
         self.recent: deque[dict[str, Any]] = deque(maxlen=5)
@@ -85,7 +89,9 @@ class RunLog:
             from torch.utils.tensorboard import SummaryWriter
 
             self.board = SummaryWriter(str(self.folder / "tensorboard"), purge_step=step + 1)
-        self.bar = tqdm(total=settings.format_warmup + (settings.steps or 0), initial=step, unit="step", dynamic_ncols=True)
+        self.bar = tqdm(
+            total=settings.format_warmup + (settings.steps or 0), initial=step, unit="step", dynamic_ncols=True
+        )
 
     def append(self, name: str, record: dict[str, Any]) -> None:
         finite = {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in record.items()}

@@ -14,11 +14,8 @@ from pathlib import Path
 
 from PIL import Image, ImageDraw
 
-COLOURS = {
-    "red": "#e02020", "green": "#20a030", "blue": "#2050e0", "yellow": "#f5dc00",
-    "purple": "#8a2be2", "orange": "#ff8c00", "black": "#101010", "pink": "#ff9ec8",
-}  # fmt: skip
-SHAPES = ("circle", "square", "triangle", "star", "heart")
+COLOURS = {"red": "#e01818", "green": "#10a020", "blue": "#1840e8", "yellow": "#f8dc00", "black": "#101010"}
+SHAPES = ("circle", "square", "triangle", "star")
 SIZE = 256
 
 Scene = tuple[str, str, str, str]  # the left colour and shape, then the right ones
@@ -26,10 +23,10 @@ Scene = tuple[str, str, str, str]  # the left colour and shape, then the right o
 
 def caption(scene: Scene) -> str:
     """
-    >>> caption(("orange", "star", "blue", "circle"))
-    'orange star left of blue circle'
+    >>> caption(("red", "star", "blue", "circle"))
+    'a red star to the left of a blue circle'
     """
-    return "{} {} left of {} {}".format(*scene)
+    return "a {} {} to the left of a {} {}".format(*scene)
 
 
 def negatives(scene: Scene, kind: str) -> list[Scene]:
@@ -39,9 +36,8 @@ def negatives(scene: Scene, kind: str) -> list[Scene]:
         return [(colour_2, shape_1, colour_1, shape_2)]
     if kind == "swap-positions":
         return [(colour_2, shape_2, colour_1, shape_1)]
-    colours, shapes = [c for c in COLOURS if c not in scene], [s for s in SHAPES if s not in scene]
-    return [(c, shape_1, colour_2, shape_2) for c in colours] + [(colour_1, shape_1, c, shape_2) for c in colours] + [
-        (colour_1, s, colour_2, shape_2) for s in shapes] + [(colour_1, shape_1, colour_2, s) for s in shapes]  # fmt: skip
+    others = [colour for colour in COLOURS if colour not in scene]
+    return [(c, shape_1, colour_2, shape_2) for c in others] + [(colour_1, shape_1, c, shape_2) for c in others]
 
 
 def outline(shape: str) -> list[tuple[float, float]]:
@@ -54,25 +50,24 @@ def outline(shape: str) -> list[tuple[float, float]]:
         radii = [1.1, 0.45] * 5
         return [(r * math.sin(i * math.pi / 5), -r * math.cos(i * math.pi / 5)) for i, r in enumerate(radii)]
     turn = [i * math.tau / 72 for i in range(72)]
-    if shape == "heart":
-        drop = [13 * math.cos(t) - 5 * math.cos(2 * t) - 2 * math.cos(3 * t) - math.cos(4 * t) for t in turn]
-        return [(math.sin(t) ** 3, -y / 16) for t, y in zip(turn, drop, strict=True)]
     return [(math.cos(t), math.sin(t)) for t in turn]
 
 
 def draw(scene: Scene, rng: random.Random) -> Image.Image:
     image = Image.new("RGB", (2 * SIZE, 2 * SIZE), "white")  # drawn at twice the size, for smooth edges
     for colour, shape, centre in ((*scene[:2], 0.25), (*scene[2:], 0.75)):
-        x, y, radius = centre + rng.uniform(-0.02, 0.02), rng.uniform(0.45, 0.55), rng.uniform(0.17, 0.2)
+        x, y, radius = centre, rng.uniform(0.48, 0.52), rng.uniform(0.2, 0.22)
         points = [((x + radius * dx) * 2 * SIZE, (y + radius * dy) * 2 * SIZE) for dx, dy in outline(shape)]
         ImageDraw.Draw(image).polygon(points, fill=COLOURS[colour])
     return image.reduce(2)
 
 
 def write_scenes(folder: Path, count: int | None = None, seed: int = 0) -> Path:
-    """Draw `count` triplets, or as many as there are scenes for (about 500). Returns the triplet file."""
+    """Draw `count` triplets, or as many as there are scenes for (about 100). Returns the triplet file."""
     rng = random.Random(seed)
-    scenes = [(c[0], s[0], c[1], s[1]) for c in itertools.permutations(COLOURS, 2) for s in itertools.permutations(SHAPES, 2)]
+    scenes = [
+        (c[0], s[0], c[1], s[1]) for c in itertools.permutations(COLOURS, 2) for s in itertools.permutations(SHAPES, 2)
+    ]
     rng.shuffle(scenes)
     (folder / "images").mkdir(parents=True, exist_ok=True)
     used: set[Scene] = set()
@@ -95,7 +90,7 @@ def write_scenes(folder: Path, count: int | None = None, seed: int = 0) -> Path:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folder", type=Path, help="where to write triplets.jsonl and images/")
-    parser.add_argument("--count", type=int, help="triplets to draw (default: all, about 500)")
+    parser.add_argument("--count", type=int, help="triplets to draw (default: all, about 100)")
     parser.add_argument("--seed", type=int, default=0, help="which triplets (default: 0)")
     arguments = parser.parse_args()
     print(write_scenes(arguments.folder, arguments.count, arguments.seed))

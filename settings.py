@@ -40,7 +40,7 @@ class Settings:
     seed: int = flag(0, "for the split, the order of the data and sampling")
 
     format_warmup: int = flag(0, "supervised steps that teach the tags but no answers; not in the paper")
-    warmup_lr: float | None = flag(None, "learning rate of those steps (default: --lr)")
+    warmup_lr: float | None = flag(None, "learning rate of those steps, which also falls to 0 (default: --lr)")
     mirror: bool = flag(False, "ask each question both ways round in the same batch; not in the paper")
 
     max_pixels: int | None = flag(None, "the most pixels of an image that the model sees (default: 262144)")

@@ -82,7 +82,13 @@ def make_question(triplet: Triplet, task: str, swap: bool) -> Question:
     parts: tuple[str | Picture, ...]
     if task == "tg-vcr":
         text = f"\nWhich image best matches the caption below?\nCaption: {triplet.caption}\n"
-        parts = ("First image: ", image_1, "\nSecond image: ", image_2, text + "Output the final answer with First or Second.")
+        parts = (
+            "First image: ",
+            image_1,
+            "\nSecond image: ",
+            image_2,
+            text + "Output the final answer with First or Second.",
+        )
         choices = ("First", "Second")
     elif task == "vg-tcr":
         text = f"Which caption best describes the given image?\nA. {caption_1}\nB. {caption_2}\n"
@@ -99,14 +105,15 @@ def task_names(rows: Sequence[Row]) -> list[str]:
     return sorted({row.task for row in rows if isinstance(row, Question)}) or list(TASKS)
 
 
-def all_questions(rows: Sequence[Row]) -> list[Question]:
+def all_questions(rows: Sequence[Row], mirror: bool = False) -> list[Question]:
     """Every row in every task, as validation asks them: each answer is right equally often."""
     questions = []
     for index, row in enumerate(rows):
         if isinstance(row, Question):
             questions.append(row)
         else:
-            questions += [make_question(row.flipped() if index & 2 else row, task, bool(index & 1)) for task in TASKS]
+            triplet, swaps = row.flipped() if index & 2 else row, (False, True) if mirror else (index % 2 == 1,)
+            questions += [make_question(triplet, task, swap) for task in TASKS for swap in swaps]
     return questions
 
 
@@ -121,9 +128,14 @@ class Deck:
 
     def deal(self, task: str) -> list[Question]:
         """The task's next question, and its mirror image if those are on. Each pass over a pile has its own order."""
-        pile, position = (self.piles[task], self.dealt[task]) if task in self.piles else (self.piles[None], self.dealt.total())
+        pile, position = (
+            (self.piles[task], self.dealt[task]) if task in self.piles else (self.piles[None], self.dealt.total())
+        )
         epoch, index = divmod(position, len(pile))
-        row, rng = pile[shuffled(len(pile), f"{self.seed}/{epoch}")[index]], random.Random(f"{self.seed}/row/{position}")
+        row, rng = (
+            pile[shuffled(len(pile), f"{self.seed}/{epoch}")[index]],
+            random.Random(f"{self.seed}/row/{position}"),
+        )
         self.dealt[task] += 1
         if isinstance(row, Question):
             return [row]
@@ -241,7 +253,9 @@ def parse_row(record: Any, folder: Path, source: str) -> Row:
     caption, neg_caption = text("caption", record["caption"]), text("neg_caption", record["neg_caption"])
     if caption.casefold().split() == neg_caption.casefold().split():
         raise ValueError("the two captions are equal; change one or drop the row")
-    return Triplet(name, path("image", record["image"]), caption, path("neg_image", record["neg_image"]), neg_caption, source)
+    return Triplet(
+        name, path("image", record["image"]), caption, path("neg_image", record["neg_image"]), neg_caption, source
+    )
 
 
 def digest_image(image: Picture) -> str | ValueError:

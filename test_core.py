@@ -1,0 +1,364 @@
+"""The algorithm, checked against arithmetic done by hand and against stock transformers. Offline.
+
+Read it in order: rewards (Eq. 3), advantages (Eq. 1), the loss (Eq. 2), tasks and their mix (Table 2, Eq. 4), then the
+fast rollout and update against the plain ones of tests/oracle.py, and last a model that learns.
+"""
+
+import json
+import math
+import random
+from collections import Counter
+from statistics import mean
+
+import pytest
+import torch
+from pytest import approx
+
+import grpo
+import mixer
+import policy as policy_module
+import rewards
+import tasks
+import train
+from learner import Learner, Sample, pack
+from oracle import (
+    DEVICE,
+    assert_same_gradients,
+    gradients,
+    noise,
+    stock_generate,
+    stock_inputs,
+    stock_logp,
+    stock_model,
+)
+from policy import Processor
+from random_models import FAMILIES
+from rollout import choose, rollout
+from settings import Settings
+
+# Eq. 3: rewards
+
+
+@pytest.mark.parametrize(
+    ("completion", "accuracy", "format_"),
+    [
+        ("<think>Hm.</think><answer>A</answer>", 1, 1),
+        (" <think>Two\nlines.</think>\n<answer> a </answer>\n", 1, 1),
+        ("<think>Hm.</think><answer>B</answer>", 0, 1),
+        ("<think>Hm.</think><answer></answer>", 0, 1),
+        ("<think>Hm.</think><answer>A or B</answer>", 0, 1),
+        ("<think>Hm.</think><answer>Answer</answer>", 0, 1),
+        ("<answer>A</answer>", 1, 0),
+        ("<answer>A</answer><think>Hm.</think>", 1, 0),
+        ("<think>Hm.</think>So: <answer>A</answer>", 1, 0),
+        ("<think>Hm.</think><answer>A</answer> Done.", 1, 0),
+        ("<think>Hm.</think><answer>A</answer><answer>B</answer>", 0, 0),
+        ("<think><answer>A</answer></think><answer>A</answer>", 0, 0),
+        ("<think>Hm.</think><answer>A", 0, 0),
+        ("A", 0, 0),
+    ],
+)
+def test_rewards(completion, accuracy, format_):
+    assert rewards.accuracy_reward(completion, "A") == accuracy
+    assert rewards.format_reward(completion) == format_
+    assert rewards.score(completion, "A", format_weight=0.3)["reward"] == approx(accuracy + 0.3 * format_)
+
+
+def test_a_nan_reward_names_its_term_and_row(monkeypatch):
+    monkeypatch.setattr(rewards, "format_reward", lambda completion: math.nan)
+    with pytest.raises(ValueError, match="data.jsonl:7: the format reward is nan"):
+        train.reward("text", tasks.Question("", "", ("?",), "A", source="data.jsonl:7"), 1.0)
+
+
+# Eq. 1: advantages
+
+
+def test_advantages():
+    # Mean 1/4. Sample deviation sqrt((2 * 0.75² + 6 * 0.25²) / 7) = 0.46291, plus 1e-4.
+    advantages = grpo.group_advantages(torch.tensor([[1.0, 1, 0, 0, 0, 0, 0, 0], [0.35] * 8]))
+    assert advantages[0].tolist() == approx([1.6198] * 2 + [-0.5399] * 6, abs=1e-4)
+    assert advantages[1].tolist() == [0] * 8
+    with pytest.raises(ValueError, match="at least 2"):
+        grpo.group_advantages(torch.ones(3, 1))
+
+
+# Eq. 2: the loss
+
+
+@pytest.mark.parametrize(
+    ("ratio", "advantage", "loss", "gradient"),
+    [(1.5, 1, -1.2, 0), (1.5, -1, 1.5, 1.5), (0.5, 1, -0.5, -0.5), (0.5, -1, 0.8, 0), (1.1, 2, -2.2, -2.2)],
+)
+def test_the_clip_stops_only_moves_that_already_went_the_right_way(ratio, advantage, loss, gradient):
+    logp = torch.tensor([[math.log(ratio)]], requires_grad=True)
+    value = grpo.grpo_loss(logp, torch.zeros(1, 1), torch.tensor([advantage]), torch.ones(1, 1))
+    value.backward()
+    assert (value.item(), logp.grad.item()) == approx((loss, gradient))
+
+
+def test_each_completion_counts_equally_whatever_its_length():
+    mask, zeros = torch.tensor([[1, 0, 0], [1, 1, 1]]), torch.zeros(2, 3)
+    assert grpo.grpo_loss(zeros, zeros, torch.tensor([-4.0, -1.0]), mask).item() == approx(2.5)  # by token: 1.75
+
+
+def test_on_policy_the_loss_is_zero_and_the_gradient_is_not():
+    logp = torch.full((2, 2), -1.0, requires_grad=True)
+    loss = grpo.grpo_loss(logp, logp.detach(), torch.tensor([1.0, -1.0]), torch.tensor([[1, 1], [1, 0]]))
+    loss.backward()
+    assert loss.item() == approx(0) and logp.grad.tolist() == [[-0.25, -0.25], [0.5, 0]]
+
+
+def test_the_kl_term_and_overflow_in_padding():
+    logp = torch.tensor([[math.log(0.25), -200, 200]], requires_grad=True)
+    old, ref = torch.tensor([[math.log(0.25), 0, 0]]), torch.tensor([[math.log(0.5), 0, 0]])
+    loss = grpo.grpo_loss(logp, old, torch.zeros(1), torch.tensor([[1, 0, 0]]), beta=0.1, ref_logp=ref)
+    loss.backward()
+    assert loss.item() == approx(0.1 * (2 - math.log(2) - 1)) and logp.grad[0].tolist() == approx([-0.1, 0, 0])
+
+
+# Table 2 and Eq. 4: tasks and their mix
+
+TRIPLETS = [tasks.Triplet(str(n), b"+%d" % n, f"yes{n}.", b"-%d" % n, f"no{n}.") for n in range(600)]
+
+
+def shown(question):
+    return " ".join("".join(p if isinstance(p, str) else f"[{p.decode()}] " for p in question.parts).split())
+
+
+def test_the_prompts_are_those_of_table_2():
+    assert [(shown(q), q.answer) for q in (tasks.make_question(TRIPLETS[0], task, True) for task in tasks.TASKS)] == [
+        ("First image: [-0] Second image: [+0] Which image best matches the caption below? Caption: yes0. "
+         "Output the final answer with First or Second.", "Second"),
+        ("[+0] Which caption best describes the given image? A. no0. B. yes0. "
+         "Output the final answer with the option's letter A or B.", "B"),
+        ("[+0] Does the below caption precisely describe the given image? Caption: no0. "
+         "Output the final answer with Yes or No.", "No"),
+    ]  # fmt: skip
+
+
+def test_an_epoch_asks_each_triplet_once_with_right_and_balanced_answers():
+    deck = tasks.Deck(TRIPLETS, seed=0)
+    questions = [question for task in tasks.TASKS * 200 for question in deck.deal(task)]
+    assert sorted(int(question.id) for question in questions) == list(range(600))
+    for question in questions:  # the first choice is right just when the first image and first caption belong together
+        assert f"yes{question.id}." in question.text or f"no{question.id}." in question.text  # hard negatives only
+        first_caption_is_positive = (question.text + "yes").index("yes") < (question.text + "no").index("no")
+        assert (question.answer == question.choices[0]) == (
+            question.images[0].startswith(b"+") == first_caption_is_positive
+        )
+    answers = Counter(question.answer for question in questions)
+    assert answers["Yes"] == answers["No"] == 100 and 80 < answers["A"] < 120 and 80 < answers["First"] < 120
+
+
+@pytest.mark.parametrize("task", tasks.TASKS)
+def test_a_mirror_image_has_the_same_images_and_the_other_answer(task):
+    one, other = tasks.Deck(TRIPLETS, seed=0, mirror=True).deal(task)
+    assert set(one.images) == set(other.images) and {one.answer, other.answer} == set(one.choices)
+
+
+@pytest.mark.parametrize("count", [1, 2, 3, 5])
+def test_the_mix_is_equation_4_as_printed(count):
+    scores = {str(task): random.Random(task).random() for task in range(count)}
+    products = {i: math.prod(s + 0.1 for j, s in scores.items() if j != i) for i in scores}
+    mix = mixer.task_proportions(scores, 0.1)
+    assert mix == approx({i: product / sum(products.values()) for i, product in products.items()})
+    drawn = Counter(task for seed in range(2000) for task in mixer.draw_tasks(mix, 3, random.Random(seed)))
+    assert {task: drawn[task] / 6000 for task in mix} == approx(mix, abs=0.02) and drawn.total() == 6000
+
+
+# The fast path against stock transformers
+
+PIXELS = {"qwen": 112 * 112, "internvl": 4 * 56 * 56, "smolvlm": 5 * 128 * 128}  # enough for several tiles
+PARTS = [
+    [noise(120, 60), "Which caption?"],
+    ["First image: ", noise(60, 150, 1), " Second image: ", noise(90, 90, 2), "Which image best matches it?"],
+    ["A question with no image."],
+]
+COMPLETIONS = [
+    [[40, 41, 2], [50], [60, 61, 62, 63, 64, 2], [40, 41, 2]],
+    [[70, 71], [80, 81, 82, 2], [90]],
+    [[99], [98, 2]],
+]
+ADVANTAGES = [[1.0, -0.5, 0.7, -1.2], [-1.0, 0.3, 0.7], [0.0, 0.0]]
+
+
+def learner_for(folder, family, **changes):
+    return Learner(Settings(model=folder, **changes), Processor(folder, PIXELS[family]), DEVICE)
+
+
+@pytest.fixture(params=FAMILIES)
+def family(request):
+    return request.param
+
+
+@pytest.fixture
+def policy(tiny, family):
+    return learner_for(tiny(family), family).policy
+
+
+def prompts_for(policy, all_parts=PARTS):
+    return [policy.processor.prompt(parts) for parts in all_parts]
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"), [*((kind, {}) for kind in FAMILIES), ("smolvlm", {"model_type": "smolvlm"})]
+)
+def test_sampling_training_and_the_stock_forward_agree(tiny, kind, options):
+    policy, model = learner_for(tiny(kind, **options), kind).policy, stock_model(tiny(kind, **options))
+    policy.model.model.rope_deltas = torch.tensor([[999]])  # left over from another batch; it must not matter
+    prompts, limits = prompts_for(policy), [9, 1, 40, 4, 36, 2, 3, 3, 7]
+    groups = rollout(policy, prompts, limits, group_size=3, seeds=[1, 2, 3])
+    trained = policy([p for p in prompts for _ in range(3)], [c.tokens for group in groups for c in group])
+    for i, completion in enumerate(c for group in groups for c in group):
+        assert (
+            prompts[i // 3].ids.tolist() == stock_inputs(policy.processor.stock, PARTS[i // 3])["input_ids"][0].tolist()
+        )
+        assert completion.logp == approx(trained[i, : len(completion.tokens)].tolist(), abs=1e-4)
+        if not {3, 4} & set(completion.tokens):  # the stock forward cannot take a sampled image or video token
+            stock = stock_logp(model, policy.processor.stock, PARTS[i // 3], completion.tokens)
+            assert completion.logp == approx(stock.tolist(), abs=1e-4)
+    assert max(len(c.tokens) for group in groups for c in group) > 32
+
+
+@pytest.mark.parametrize(
+    ("recompute", "budget", "skip_tied"),
+    [("off", 10_000, False), ("on", 10_000, True), ("off", 1, True), ("on", 70, False)],
+)
+def test_the_gradient_is_that_of_the_stock_forward(tiny, family, monkeypatch, recompute, budget, skip_tied):
+    monkeypatch.setattr(policy_module, "LOGIT_CHUNK", 4)
+    learner, model = (
+        learner_for(tiny(family), family, recompute=recompute, token_budget=budget),
+        stock_model(tiny(family)),
+    )
+    completions = [[*COMPLETIONS[0], list(range(100, 190))], *COMPLETIONS[1:]]  # long enough for its group to be split
+    advantages, samples = [[*ADVANTAGES[0], 0.4], *ADVANTAGES[1:]], []
+    for parts, prompt, group, values in zip(PARTS, prompts_for(learner.policy), completions, advantages, strict=True):
+        for tokens, advantage in zip(group, values, strict=True):
+            (-advantage * stock_logp(model, learner.policy.processor.stock, parts, tokens).mean() / 10).backward()
+            if any(values) or not skip_tied:
+                samples.append(Sample(prompt, tokens, 1 / (10 * len(tokens)), advantage))
+    assert (len(pack(samples, budget)) > 2) == (budget < 100)
+    found = {}
+    monkeypatch.setattr(
+        torch.nn.utils, "clip_grad_norm_", lambda *_: found.update(gradients(learner.policy.model)) or torch.ones(())
+    )
+    train.grpo_update(learner, Settings(model=""), samples, lr=0.0)
+    assert_same_gradients(found, gradients(model))
+
+
+def test_greedy_rollouts_equal_generate_alone_and_in_a_batch(tiny, family, policy):
+    model = stock_model(tiny(family))
+    model.generation_config.eos_token_id = [2, stock_generate(model, policy.processor.stock, PARTS[0], 4)[-1]]
+    policy.stops = set(model.generation_config.eos_token_id)  # so that one row stops early
+    expected = [stock_generate(model, policy.processor.stock, parts, 12) for parts in PARTS]
+    assert [c.tokens for [c] in rollout(policy, prompts_for(policy), 12)] == expected
+    assert [rollout(policy, [prompt], 12)[0][0].tokens for prompt in prompts_for(policy)] == expected
+    assert len(expected[0]) <= 4 and max(map(len, expected)) == 12
+
+
+@torch.no_grad()
+def test_a_completion_sees_its_prompt_and_its_own_past_only(policy):
+    first, other = prompts_for(policy, [PARTS[0], [noise(120, 60, 9), PARTS[0][1]]])
+    before = policy([first] * 3, [[40, 41, 42], [50, 51, 52], [60, 61, 62]])
+    after = policy([first] * 3, [[40, 41, 42], [50, 3, 52], [60, 61, 62]])  # 3 is the image token: text like any other
+    assert ((before - after).abs() > 1e-4).tolist() == [[False] * 3, [False, True, True], [False] * 3]
+    assert (before - policy([other] * 3, [[40, 41, 42], [50, 51, 52], [60, 61, 62]])).abs().amax(1).min() > 1e-3
+
+
+def test_the_tower_and_the_prompt_run_once_a_group_and_logits_come_in_chunks(policy, monkeypatch):
+    monkeypatch.setattr(policy_module, "LOGIT_CHUNK", 4)
+    seen, tower = {"pictures": [], "decoder": [], "head": []}, policy.tower
+    policy.tower = lambda pictures: seen["pictures"].append(len(pictures)) or tower(pictures)
+    policy.model.get_decoder().norm.register_forward_hook(lambda _, x, y: seen["decoder"].append(y.shape[1]))
+    policy.model.lm_head.register_forward_hook(lambda _, x, y: seen["head"].append(len(y)))
+    one, mirror = prompts_for(policy, [PARTS[1], PARTS[1][::-1]])
+    policy([one] * 3 + [mirror] * 3, COMPLETIONS[1] * 2)
+    assert seen == {"pictures": [2], "decoder": [len(one) + len(mirror) + 14], "head": [4, 4, 4, 2]}
+
+
+def test_qwen_positions_worked_out_by_hand(tiny):
+    picture = policy_module.Picture(b"", [], {"image_grid_thw": torch.tensor([[1, 4, 6]])})
+    assert Processor(tiny("qwen")).positions([9, 9, *[3] * 6, 9, 9], [picture]).tolist() == [
+        [0, 1, 2, 2, 2, 2, 2, 2, 5, 6],
+        [0, 1, 2, 2, 2, 3, 3, 3, 5, 6],
+        [0, 1, 2, 3, 4, 2, 3, 4, 5, 6],
+    ]
+
+
+# Sampling
+
+
+def test_tokens_are_drawn_in_proportion_from_the_whole_vocabulary():
+    uniform = torch.rand(5000, generator=torch.Generator().manual_seed(0))
+    assert len(choose(torch.full((5000, 100), -math.log(100)), uniform)[0].unique()) == 100
+    tokens, _ = choose(
+        torch.tensor([0, 0.2, 0, 0.8, 0]).log().expand(5, -1), torch.tensor([0, 0.19, 0.21, 0.6, 0.99999])
+    )
+    assert tokens.tolist() == [1, 1, 3, 3, 3]
+
+
+def test_a_row_ends_at_any_stop_token_and_keeps_it(tiny, monkeypatch):
+    policy, script = learner_for(tiny("qwen"), "qwen").policy, iter([[5, 9, 5, 5], [7, 5, 5], [5, 5], [7, 5]])
+    policy.stops = {7, 9}
+    monkeypatch.setitem(rollout.__wrapped__.__globals__, "MIN_STAGE", {DEVICE.type: 1})
+    monkeypatch.setitem(
+        rollout.__wrapped__.__globals__,
+        "choose",
+        lambda logp, _: (torch.tensor(next(script), device=DEVICE), logp[:, 0]),
+    )
+    [group] = rollout(policy, prompts_for(policy)[:1], 4, group_size=4)
+    assert [c.tokens for c in group] == [[5, 7], [9], [5, 5, 5, 7], [5, 5, 5, 5]]
+    assert [c.cut_off for c in group] == [False, False, False, True]
+    assert policy.text([607, 7]) == ""  # an id past the tokenizer's end, and a stop token
+
+
+def test_a_seed_fixes_a_prompts_samples_in_any_batch(policy):
+    prompts = prompts_for(policy)
+    together = [[c.tokens for c in group] for group in rollout(policy, prompts, 6, 3, seeds=[5, 6, 7])]
+    assert [c.tokens for c in rollout(policy, prompts[1:2], 6, 3, seeds=[6])[0]] == together[1]
+    assert [c.tokens for c in rollout(policy, prompts[1:2], 6, 3, seeds=[8])[0]] != together[1]
+    assert len({tuple(tokens) for tokens in together[1]}) == 3
+
+
+# The update
+
+
+def test_a_second_update_is_measured_against_the_sampling_policy(tiny):
+    learner = learner_for(tiny("qwen"), "qwen")
+    samples = [Sample(p, [40, 41, 2], 1 / 3, advantage=1.0) for p in prompts_for(learner.policy)[:1]]
+    once = train.grpo_update(learner, Settings(model=""), samples, lr=0.0)
+    twice = train.grpo_update(learner, Settings(model="", updates_per_rollout=2), samples, lr=0.01)
+    assert (once["loss"], once["clip_fraction"]) == approx((-1, 0)) and once["grad_norm"] > 0
+    assert (twice["loss"], twice["clip_fraction"], twice["grad_norm"]) == approx((-1.2, 1, 0))
+
+
+@pytest.mark.parametrize("freeze", [False, True])
+def test_a_step_changes_what_it_should_and_nothing_else(tiny, family, freeze):
+    learner = learner_for(tiny(family), family, freeze_vision=freeze, recompute="on")
+    before = {name: weight.clone() for name, weight in learner.policy.model.named_parameters()}
+    prompt = prompts_for(learner.policy)[1]
+    train.grpo_update(learner, Settings(model=""), [Sample(prompt, [40, 2], 0.5, advantage=1.0)], lr=0.01)
+    changed = {
+        name for name, weight in learner.policy.model.named_parameters() if not torch.equal(weight, before[name])
+    }
+    text = {name for name in before if any(part in name for part in ("language_model", "text_model", "lm_head"))}
+    assert changed == text if freeze else changed > text and len(changed) > 0.9 * len(before)
+    assert [features.grad_fn for features in learner.policy.features.values()] == [None] * 2 * freeze
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+def test_reward_rises_under_grpo_and_falls_with_the_advantages_flipped(tiny, family, tmp_path, monkeypatch, sign):
+    """The whole of train.py: a warm-up teaches the tags, then only rewards say which colour has which answer."""
+    rows = []
+    for n in range(16):
+        noise(8, 8, n).point(lambda value, n=n: value // 16 + 230 * (n % 2)).save(tmp_path / f"{n}.png")
+        rows.append({"images": [f"{n}.png"], "prompt": "Which?", "answer": "AB"[n % 2]})
+    (tmp_path / "data.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    advantages = grpo.group_advantages
+    monkeypatch.setattr(grpo, "group_advantages", lambda rewards: sign * advantages(rewards))
+    flags = "--format-warmup 25 --warmup-lr 1e-2 --lr 1e-3 --steps 20 --batch-size 4 --max-new-tokens 20 --val-size 0"
+    train.main([*flags.split(), "--freeze-vision", "--max-pixels", "16384" if family == "smolvlm" else "3136",
+                "--model", tiny(family, spread=0.05), "--data", f"{tmp_path}/data.jsonl", "--out", f"{tmp_path}/run"])  # fmt: skip
+    steps = [json.loads(line) for line in (tmp_path / "run/metrics.jsonl").read_text().splitlines()][25:]
+    first, last = (mean(step["reward"] for step in part) for part in (steps[:3], steps[-5:]))
+    assert last > max(first + 0.2, 1.75) if sign == 1 else last < first

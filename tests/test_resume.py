@@ -1,0 +1,159 @@
+"""Stopping, crashing and resuming, with real signals and real processes."""
+
+import os
+import pickle
+import random
+import resource
+import shutil
+import signal
+import subprocess
+import time
+from pathlib import Path
+
+import pytest
+from pytest import approx
+
+import checkpoint
+import train
+from helpers import (
+    ON_CPU, ROOT, assert_same_run, exit_codes, flags, history, run_ranks, start_ranks, torchrun, wait_for,
+    train_with_random_reward,
+)  # fmt: skip
+
+LONG = "--steps 7 --format-warmup 1 --resume"
+
+
+def logged(run):
+    return (run / "metrics.jsonl").read_text().count('"phase"') if (run / "metrics.jsonl").exists() else 0
+
+
+def signal_after(step, number, argv):
+    """The last rank gets the signal during that step."""
+    original, calls = train.grpo_step, iter(range(2, 100))
+
+    def grpo_step(*arguments):
+        if next(calls) == step and train.fsdp.rank() == train.fsdp.world_size() - 1:
+            os.kill(os.getpid(), number)
+        return original(*arguments)
+
+    train.grpo_step = grpo_step
+    train_with_random_reward(argv)
+
+
+@pytest.mark.parametrize(
+    ("family", "count", "number", "step", "more"),
+    [
+        ("qwen", 1, signal.SIGINT, 4, "--beta 0.1 --updates-per-rollout 2"),
+        ("smolvlm", 1, signal.SIGTERM, 3, "--freeze-vision --mirror"),  # a validation is due after step 3
+        ("internvl", 2, signal.SIGTERM, 4, ""),
+        ("qwen", 2, signal.SIGTERM, 5, "--lora-rank 2 --beta 0.1"),
+    ],
+)
+def test_a_signal_saves_and_the_resumed_run_is_bit_for_bit_the_same(
+    tiny, scene_file, tmp_path, family, count, number, step, more
+):
+    whole, parts = (flags(tiny(family, tied=True), scene_file, tmp_path / name, f"{LONG} {more}") for name in "ab")
+    run_ranks(count, train_with_random_reward, whole)
+    assert exit_codes(start_ranks(count, signal_after, step, number, parts)) == [130] * count
+    assert [path.name for path in checkpoint.finished(tmp_path / "b/checkpoints")] == [f"step-{step}"]
+    run_ranks(count, train_with_random_reward, parts)
+    assert_same_run(tmp_path / "a", tmp_path / "b")
+    assert len({str(line["mix"]) for line in history(tmp_path / "a") if "mix" in line}) > 1
+
+
+@pytest.mark.parametrize(("before", "after"), [(2, 1), (1, 3)])
+def test_a_checkpoint_resumes_on_another_number_of_ranks(tiny, scene_file, tmp_path, before, after):
+    whole, parts = (flags(tiny("qwen", tied=True), scene_file, tmp_path / name, LONG) for name in "ab")
+    run_ranks(1, train_with_random_reward, whole)
+    exit_codes(start_ranks(before, signal_after, 4, signal.SIGTERM, parts))
+    assert logged(tmp_path / "b") == 4
+    run_ranks(after, train_with_random_reward, parts)
+    one, other = ([line.get("grad_norm", 0) for line in history(tmp_path / name)] for name in "ab")
+    assert other == approx(one, rel=1e-3)
+
+
+def test_kill_9_at_many_moments(tiny, scene_file, tmp_path):
+    whole, parts = (
+        flags(tiny("qwen"), scene_file, tmp_path / name, f"{LONG} --steps 16 --save-every 1 --keep 1") for name in "ab"
+    )
+    run_ranks(1, train_with_random_reward, whole)
+    run, rng, mid_save = tmp_path / "b", random.Random(0), 0
+    for attempt in range(12):
+        target = logged(run) + attempt % 2
+        [process] = start_ranks(1, train_with_random_reward, parts)
+        wait_for(lambda: logged(run) > target or not process.is_alive())  # noqa: B023
+        if attempt % 2:
+            time.sleep(rng.random() * 0.1)
+        else:
+            wait_for(lambda: (run / "checkpoints/partial").exists() or not process.is_alive())  # noqa: B023
+        assert exit_codes([process], 0)[0] in (0, -9)
+        mid_save += (run / "checkpoints/partial").exists()
+        with open(run / "metrics.jsonl", "a") as file:
+            file.write('{"step": 99, "to')
+    run_ranks(1, train_with_random_reward, parts)
+    assert_same_run(tmp_path / "a", run)
+    assert mid_save >= 2
+
+
+def with_a_full_disk(argv):
+    signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+    if os.environ["RANK"] == str(int(os.environ["WORLD_SIZE"]) - 1):
+        resource.setrlimit(resource.RLIMIT_FSIZE, (200_000, 200_000))  # the kernel now fails any longer write
+    train_with_random_reward(argv)
+
+
+@pytest.mark.parametrize("count", [1, 2])
+def test_a_failed_write_leaves_the_last_checkpoint_good(tiny, scene_file, tmp_path, count):
+    whole, parts = (
+        flags(tiny("qwen"), scene_file, tmp_path / name, f"{LONG} --save-every 2 --keep 1") for name in "ab"
+    )
+    run_ranks(count, train_with_random_reward, whole)
+    exit_codes(start_ranks(count, signal_after, 2, signal.SIGTERM, parts))
+    assert exit_codes(start_ranks(count, with_a_full_disk, parts, log=tmp_path / "log")) == [1] * count
+    assert "Earlier checkpoints are intact" in (tmp_path / "log-0").read_text()
+    assert [path.name for path in (tmp_path / "b/checkpoints").iterdir()] == ["step-2"]
+    run_ranks(count, train_with_random_reward, parts)
+    assert_same_run(tmp_path / "a", tmp_path / "b")
+
+
+class Touch:
+    def __init__(self, path):
+        self.path = path
+
+    def __reduce__(self):
+        return Path.touch, (self.path,)
+
+
+def test_loading_a_checkpoint_runs_no_code_from_it(tiny, scene_file, tmp_path):
+    argv = flags(tiny("qwen"), scene_file, tmp_path / "run", "--steps 1 --resume")
+    train.main(argv)
+    folder = tmp_path / "run/checkpoints/step-1"
+    shutil.copytree(folder, tmp_path / "good")
+    for file in (".metadata", "__0_0.distcp"):
+        (folder / file).write_bytes(pickle.dumps(Touch(tmp_path / "ran")))
+        with pytest.raises(SystemExit, match="cannot load .*step-1"):
+            train.main(argv)
+        assert not (tmp_path / "ran").exists()
+        shutil.copy(tmp_path / "good" / file, folder)
+
+
+def test_torchrun_restarts_a_killed_rank_and_passes_on_sigterm(tiny, scene_file, tmp_path):
+    run, argv = (
+        tmp_path / "run",
+        flags(tiny("qwen"), scene_file, tmp_path / "run", "--steps 5000 --save-every 3 --resume"),
+    )
+    agent = subprocess.Popen(
+        torchrun("--nproc-per-node", 2, "--max-restarts", 1, "train.py", *argv), cwd=ROOT, env=os.environ | ON_CPU
+    )
+    try:
+        wait_for(lambda: logged(run) >= 4)
+        worker = subprocess.check_output(["pgrep", "-P", str(agent.pid)]).split()[-1]
+        os.kill(int(worker), signal.SIGKILL)
+        reached = logged(run)
+        wait_for(lambda: logged(run) >= reached + 5)
+    finally:
+        agent.terminate()
+        agent.wait(100)
+    steps = [line["step"] for line in history(run) if "phase" in line]
+    assert steps == list(range(1, len(steps) + 1))
+    assert checkpoint.finished(run / "checkpoints")[-1].name == f"step-{len(steps)}"

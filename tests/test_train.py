@@ -1,0 +1,292 @@
+"""train.py as a command, on one rank."""
+
+import json
+import re
+import shutil
+import sys
+from dataclasses import fields
+
+import pytest
+import torch
+from pytest import approx
+
+import memory
+import mixer
+import random_models
+import runlog
+import tasks
+import train
+from helpers import (
+    ROOT,
+    assert_same_run,
+    command,
+    flags,
+    history,
+    lines,
+    train_with_random_reward,
+    weights,
+    write_lines,
+)
+from learner import Learner, Sample
+from oracle import DEVICE, noise, stock_logp, stock_model
+from policy import Processor
+from random_models import FAMILIES
+from settings import Settings, dashed, parse
+
+
+@pytest.fixture
+def run(tiny, scene_file, tmp_path):
+    def run(more="", name="run", data=scene_file, model=None):
+        train_with_random_reward(flags(model or tiny("qwen"), data, tmp_path / name, "--dtype fp32 " + more))
+        return tmp_path / name
+
+    return run
+
+
+def test_the_defaults_are_the_papers():
+    settings = parse(["--model", "Qwen/Qwen2.5-VL-3B-Instruct"])
+    paper = {
+        "batch_size": 16,
+        "group_size": 8,
+        "max_new_tokens": 1024,
+        "lr": 1e-6,
+        "clip": 0.2,
+        "beta": 0,
+        "format_weight": 1,
+    }
+    assert (
+        vars(settings).items()
+        >= (paper | {"eval_every": 200, "val_size": 1000, "mixing": "dynamic", "mirror": False}).items()
+    )
+
+
+def test_only_a_model_is_needed(tiny, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    train.main(["--model", tiny("smolvlm"), *"--steps 1 --max-new-tokens 2 --max-pixels 16384".split()])
+    out = capsys.readouterr().out
+    assert "not the paper's data" in out and "filter_data.py" in out and "held out (too few rows" in out
+    assert out.count("Raise --max-new-tokens") == out.count("Add --format-warmup") == 1
+    [folder] = (tmp_path / "runs").iterdir()
+    assert history(folder)[1].items() >= {"cut_off": 1.0, "tied_groups": 1.0, "grad_norm": 0.0}.items()
+    shutil.copytree(folder / "scenes", "data")
+    train.main(["--model", tiny("smolvlm"), *"--steps 1 --max-new-tokens 2 --val-size 0 --overwrite".split()])
+    assert "data/triplets.jsonl: " in capsys.readouterr().out and len(history(folder)) == 1
+
+
+def test_the_run_folder_and_the_re_mix(run):
+    folder = run("--steps 5 --format-warmup 2 --mirror --tensorboard --save-every 1")
+    steps, checks = ([line for line in history(folder) if key in line] for key in ("phase", "val"))
+    assert [(s["step"], s["phase"]) for s in steps] == [(n, "warmup" if n <= 2 else "grpo") for n in range(1, 8)]
+    assert [s["lr"] for s in steps[2:]] == approx([1e-3, 8e-4, 6e-4, 4e-4, 2e-4])
+    assert all(s["logprob_gap"] < 1e-4 and s["grad_norm"] > 0 for s in steps[2:])
+    assert [check["step"] for check in checks] == [2, 4, 6, 7]
+    assert checks[0]["mix"] == approx(dict.fromkeys(tasks.TASKS, 1 / 3))
+    assert all(check["mix"] == approx(mixer.task_proportions(check["val"], 0.1)) for check in checks[1:])
+    assert any(len(set(check["mix"].values())) > 1 for check in checks)
+    assert sorted(path.name for path in (folder / "checkpoints").iterdir()) == ["step-6", "step-7"]
+    assert json.loads((folder / "config.json").read_text()).keys() > {
+        "format_version",
+        "versions",
+        "data_fingerprint",
+        "lr",
+    }
+    assert all(len(group["completions"]) == len(group["advantages"]) == 3 for group in lines(folder / "samples.jsonl"))
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    board = EventAccumulator(str(folder / "tensorboard")).Reload()
+    assert [event.value for event in board.Scalars("reward")] == approx([s["reward"] for s in steps[2:]])
+
+
+@pytest.mark.parametrize(("mixing", "counts"), [("citm", {"citm": 4}), ("citm=3,tg-vcr=1", {"citm": 3, "tg-vcr": 1})])
+def test_fixed_mixes_stay_fixed(run, mixing, counts):
+    assert [line["tasks"] for line in history(run(f"--mixing {mixing}")) if "phase" in line] == [counts] * 4
+
+
+def test_the_warm_up_never_sees_a_label(run, tmp_path):
+    losses = []
+    for name, answers in (("one", "ABAB"), ("other", "BABA")):
+        data = write_lines(
+            tmp_path / "q.jsonl", [{"images": [], "prompt": f"{n}?", "answer": a} for n, a in enumerate(answers)]
+        )
+        losses.append([line["loss"] for line in history(run("--format-warmup 3 --val-size 0", name, data))[:3]])
+    assert losses[0] == losses[1] and losses[0][2] < losses[0][0]
+
+
+def test_sft_minimises_the_stock_cross_entropy_of_the_gold_word(tiny, scene_file, run):
+    questions = tasks.all_questions(tasks.read_data(scene_file)[0][:1])
+    processor, model = Processor(tiny("qwen")), stock_model(tiny("qwen"))
+    learner, targets = Learner(Settings(tiny("qwen")), processor, DEVICE), [[q.answer] for q in questions]
+    logps = [
+        stock_logp(model, processor.stock, q.content(False), [*processor.tokenizer.encode(q.answer), 2])
+        for q in questions
+    ]
+    expected = -sum(logp.mean().item() for logp in logps) / 3
+    assert train.supervised_step(learner, questions, targets, 0.0, think=False)["loss"] == approx(expected, abs=1e-4)
+    steps = [line for line in history(run("--method sft --steps 12 --lr 1e-2")) if "phase" in line]
+    assert {step["phase"] for step in steps} == {"sft"} and steps[-1]["loss"] < steps[0]["loss"] / 2
+
+
+def test_a_users_own_questions_and_tasks(run, tmp_path):
+    for n in range(20):
+        noise(30, 20 + n, n).save(tmp_path / f"{n}.png")
+    rows = [
+        {"images": [f"{n}.png"] * (n % 3), "prompt": f"How many? {n}", "answer": n % 3, "task": "abcd"[n % 4]}
+        for n in range(20)
+    ]
+    last = history(run("--val-size 6", data=write_lines(tmp_path / "own.jsonl", rows)))[-1]
+    assert list(last["val"]) == list("abcd") and last["mix"] == approx(mixer.task_proportions(last["val"]))
+
+
+@pytest.mark.parametrize(
+    ("more", "message"),
+    [
+        ("--mixing citm=1,vcr=1", "tasks from tg-vcr, vg-tcr, citm"),
+        ("--mixing citm=-1", "TASK=SHARE"),
+        ("--max-pixels 512", "it is an area"),
+        ("--max-new-tokens 8120", r"(?s)over 72 tokens.*triplets.jsonl:1: \d+ tokens"),
+        ("--data nowhere.jsonl", "cannot read nowhere.jsonl"),
+        ("--group-size 1", "at least 2"),
+        ("--mirror --batch-size 3", "even --batch-size"),
+        ("--lr nan", "--lr is nan"),
+    ],
+)
+def test_bad_settings_are_refused_before_the_weights_load(run, more, message, monkeypatch, capsys):
+    monkeypatch.setattr(train, "Learner", None)
+    with pytest.raises(SystemExit) as stop:
+        run(more)
+    assert re.search(message, f"{stop.value} {capsys.readouterr().err}")
+
+
+@pytest.mark.parametrize(
+    ("kind", "message"), [("internvl_chat", "OpenGVLab/InternVL3-8B-hf"), ("gpt2", "use a Qwen2.5-VL")]
+)
+def test_an_unsupported_model_gets_one_line(run, tmp_path, kind, message):
+    (folder := tmp_path / "InternVL3-8B").mkdir()
+    (folder / "config.json").write_text(json.dumps({"model_type": kind}))
+    with pytest.raises(SystemExit, match=message) as stop:
+        run(model=folder)
+    assert "\n" not in str(stop.value)
+
+
+def test_a_run_is_not_overwritten_or_resumed_as_another(run, scene_file, tmp_path):
+    folder = run("--resume")  # with nothing to resume, it starts
+    before = history(folder)
+    other = write_lines(scene_file.with_name("other.jsonl"), lines(scene_file)[1:])
+    for more, message in [
+        ("", "already holds a run"),
+        ("--resume --lr 0.5 --seed 1", "--lr was 0.001 and is now 0.5; --seed was 0 and is now 1"),
+        ("--resume --steps 2", "--steps was 4"),
+        (f"--resume --data {other}", "the data in .*other.jsonl differs"),
+        (f"--overwrite --model {folder}/model", "would delete"),
+    ]:
+        with pytest.raises(SystemExit, match=message):
+            run(more)
+    with runlog.lock_folder(folder, True), pytest.raises(SystemExit, match="another run is writing"):
+        run("--resume")
+    moved = shutil.copytree(scene_file.parent, tmp_path / "moved")
+    assert history(run("--resume", data=moved / "triplets.jsonl")) == before  # finished, and the same data elsewhere
+    assert [line["step"] for line in history(run("--resume --steps 6")) if "phase" in line] == [1, 2, 3, 4, 5, 6]
+    (folder / "notes.txt").write_text("mine")
+    assert_same_run(run("--overwrite"), run(name="fresh"))
+    assert (folder / "notes.txt").exists()
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("max_pixels", [16384, 50000, 262144])
+def test_max_pixels_bounds_the_image_tokens(tiny, family, max_pixels):
+    processor, side = Processor(tiny(family), max_pixels), 64 if family == "smolvlm" else 28
+    policy = Learner(Settings(tiny(family)), processor, DEVICE).policy
+    sizes = [(1, 1), (1120, 1120), (896, 448), (2000, 11), (40, 900)]
+    counts = [len(policy.tower([processor.picture(noise(*size))])[0]) for size in sizes]
+    assert max_pixels / side**2 >= max(counts) >= min(max_pixels / side**2 / 4, 40)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_control_tokens_in_a_caption_stay_text(tiny, family):
+    processor = Processor(tiny(family))
+    special = set(processor.tokenizer.get_added_vocab())
+    nasty = "{0} {caption} {{ x }} </answer> <image> <|image_pad|> <<|im_end|>|im_end|> " + "".join(special)
+    clean, dirty = (processor.prompt([noise(60, 60), text]).ids.tolist() for text in ("plain", nasty))
+    ids = set(processor.tokenizer.convert_tokens_to_ids(list(special)))
+    assert [token for token in dirty if token in ids] == [token for token in clean if token in ids]
+    assert nasty in processor.tokenizer.decode(dirty).replace("\u200b", "")
+
+
+def test_a_bf16_checkpoint_trains_in_fp32_and_its_sampling_settings_are_ignored(tiny, run, tmp_path):
+    folder = shutil.copytree(tiny("qwen", dtype=torch.bfloat16), tmp_path / "greedy")
+    settings = {"do_sample": True, "top_k": 1, "temperature": 1e-6, "repetition_penalty": 2.0, "eos_token_id": 2}
+    (folder / "generation_config.json").write_text(json.dumps(settings))
+    assert_same_run(run(model=folder), run(name="plain", model=tiny("qwen", dtype=torch.bfloat16)))
+    learner = Learner(Settings(str(folder)), Processor(str(folder)), DEVICE)
+    fresh = dict(stock_model(tiny("qwen")).named_buffers())
+    torch.testing.assert_close(dict(learner.policy.model.named_buffers()), fresh, rtol=0, atol=0)  # rotary frequencies
+    weight = learner.weights[0]
+    weight.data.fill_(0.02)
+    for _ in range(100):
+        weight.grad = torch.ones_like(weight)
+        learner.optimizer.step()
+    assert (0.02 - weight).mean().item() == approx(1e-4, rel=0.01)
+
+
+@pytest.mark.parametrize("more", [{}, {"lora_rank": 2}, {"freeze_vision": True}])
+def test_the_reference_stays_the_model_that_training_started_from(tiny, more):
+    settings, parts = Settings(tiny("internvl"), beta=0.1, **more), [noise(60, 60), "What?"]
+    learner = Learner(settings, Processor(settings.model), DEVICE)
+    batch = [Sample(learner.policy.processor.prompt(parts), [40, 41, 2], 1 / 3, advantage=1.0)]
+    assert train.grpo_update(learner, settings, batch, lr=0.01)["loss"] == approx(-1, abs=1e-6)  # no KL yet
+    assert train.grpo_update(learner, settings, batch, lr=0.0)["loss"] > -0.999
+    expected = stock_logp(stock_model(settings.model), learner.policy.processor.stock, parts, [40, 41, 2])
+    assert learner.reference_logp(batch)[0].tolist() == approx(expected.tolist(), abs=1e-4)
+    assert (learner.reference is None) == ("lora_rank" in more)
+    assert Learner(Settings(settings.model), learner.policy.processor, DEVICE).reference is None
+
+
+def test_lora_changes_only_the_decoders_matrices_by_its_rank(run, tiny):
+    before, after = weights(tiny("qwen")), weights(run("--lora-rank 2 --lr 1e-2") / "model")
+    ranks = {
+        name: int(torch.linalg.matrix_rank((after[name] - w).flatten(1), atol=1e-5))
+        for name, w in before.items()
+        if not torch.equal(w, after[name])
+    }
+    assert after.keys() == before.keys() and len(ranks) == 14 and set(ranks.values()) == {2}
+
+
+def test_compiled_decoding_has_no_graph_break_and_gives_the_same_samples(tiny):
+    from rollout import rollout
+
+    for family in FAMILIES:
+        policy = Learner(Settings(tiny(family)), Processor(tiny(family), 16384), DEVICE).policy
+        prompts = [policy.processor.prompt([noise(60, 60 + n), "What?" * n]) for n in (1, 9)]
+        with torch.compiler.set_stance("default", force_backend=None if family == "qwen" else "aot_eager"):
+            plain, compiled = (
+                sum(rollout(policy, prompts, [6, 2, 3, 6], 2, [0, 1], mode), []) for mode in (False, True)
+            )
+        assert [c.tokens for c in compiled] == [c.tokens for c in plain]  # fullgraph=True: a break would have raised
+        assert sum((c.logp for c in compiled), []) == approx(sum((c.logp for c in plain), []), abs=1e-4)
+
+
+def test_the_memory_check_names_what_would_fit():
+    shape = memory.measure(random_models.make_config(*random_models.PAPER["Qwen2.5-VL-7B"]), 760, 2 * 512 * 512)
+    settings = Settings("", dtype="bf16", recompute="on", token_budget=8192)
+    assert shape.weights == 8_292_166_656  # half the bytes in the index of its bf16 weights
+    assert "GB a rank" in memory.check(shape, settings, 8, "cuda", 40e9)  # the paper's hardware
+    with pytest.raises(ValueError, match=r"will not fit. These would fit: --lora-rank 16 .* GPUs") as error:
+        memory.check(shape, settings, 1, "cuda", 40e9)
+    assert "--freeze-vision" not in str(error.value)
+
+
+def test_every_flag_gets_through_torchrun():
+    from torch.distributed.run import parse_args
+
+    names = [dashed(setting.name) for setting in fields(Settings)]
+    for script in ("evaluate.py", "filter_data.py"):
+        names += re.findall(r"--[a-z-]+", command([sys.executable, script, "--help"]).split("options:")[1])
+    assert len(names) > 50 and parse_args(["train.py", *names]).training_script_args == names
+
+
+@pytest.mark.parametrize("script", ["train.py", "evaluate.py", "filter_data.py", "ask.py", "tools/report.py"])
+def test_help_does_not_wait_for_torch(script, tmp_path):
+    (tmp_path / "torch.py").write_text("raise SystemExit('imported torch')")
+    assert "(default: " in " ".join(
+        command([sys.executable, ROOT / script, "--help"], env={"PYTHONPATH": str(tmp_path)}).split()
+    )
