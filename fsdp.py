@@ -55,6 +55,22 @@ def my_share(items: Sequence[T]) -> Sequence[T]:
     return items[len(items) * rank() // world_size() : len(items) * (rank() + 1) // world_size()]
 
 
+def agree_on_attempt(store: dist.Store, me: int, count: int) -> str:
+    """A name that is new for each start. After a restart, torchrun's store still holds the dead ranks' addresses."""
+    if me == 0:
+        store.set("attempt", attempt := uuid.uuid4().hex)
+        store.wait([f"{attempt}/{other}" for other in range(1, count)])
+        store.set(f"{attempt}/go", "")
+        return attempt
+    is_new: dict[str, bool] = {}
+    while True:
+        if (attempt := store.get("attempt").decode()) not in is_new:
+            is_new[attempt] = store.add(f"{attempt}/{me}", 1) == 1
+        if is_new[attempt] and store.check([f"{attempt}/go"]):
+            return attempt
+        time.sleep(0.05)
+
+
 @contextlib.contextmanager
 def ranks() -> Iterator[torch.device]:
     """Join the other ranks, if torchrun started any, and yield this rank's device. An error on one ends them all."""
@@ -64,12 +80,14 @@ def ranks() -> Iterator[torch.device]:
         if device.index >= torch.cuda.device_count():
             raise ValueError(f"more ranks than GPUs: use --nproc-per-node {torch.cuda.device_count()}")
         torch.cuda.set_device(device)
-    store, me, count = dist.HashStore(), 0, int(os.environ.get("WORLD_SIZE", 1))
+    store: dist.Store = dist.HashStore()
+    me, count = 0, int(os.environ.get("WORLD_SIZE", 1))
     if count > 1:
         store, me, count = next(dist.rendezvous("env://", timeout=TIMEOUT))
+    store = dist.PrefixStore(agree_on_attempt(store, me, count), store)
     backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
     dist.init_process_group(backend, store=store, rank=me, world_size=count, timeout=TIMEOUT)
-    key, done = on_first_rank(lambda: f"error/{uuid.uuid4()}"), threading.Event()  # a new key after each restart
+    key, done = "error", threading.Event()
 
     def watch() -> None:  # a thread, because the main one may be stuck in a collective that the failed rank never joins
         with contextlib.suppress(dist.DistError):

@@ -18,7 +18,8 @@ def group_advantages(rewards: Tensor) -> Tensor:
         raise ValueError("GRPO compares the completions of a question, so a group needs at least 2")
     rewards = rewards.float()
     centred = rewards - rewards.mean(-1, keepdim=True)
-    advantages = centred / (rewards.std(-1, keepdim=True) + 1e-4)
+    deviation = (centred.square().sum(-1, keepdim=True) / (rewards.shape[-1] - 1)).sqrt()
+    advantages = centred / (deviation + 1e-4)
     tied = (rewards == rewards[..., :1]).all(-1, keepdim=True)
     return advantages.masked_fill(tied, 0.0)  # exactly 0: the mean of equal floats can be off by a rounding error
 

@@ -80,7 +80,10 @@ def read_option(reply: str, options: Mapping[str, str]) -> str | None:
         return leading[1].upper()
     words = re.sub(r"[.()\[\],:;!#{}]", " ", re.sub(r"^A (?!is\b|or\b|and\b|because\b)(?=[a-z])", "", text)).split()
     named = {word for word in words if word in options} | {"".join(match).upper() for match in listed}
-    if (label := only(named)) and (label in words[-4:] or re.search(rf"(?i:\({label}\))|ption {label}\b", text)):
+    if (label := only(named)) and label in words[-4:]:
+        return label
+    pointed = re.findall(rf"(?m)^({letters})[.)] |\(((?i:{letters}))\)|ption ({letters})\b", text)
+    if (label := only("".join(match).upper() for match in pointed)) and (len(named) == 1 or f"is option {label}" in text):
         return label
     if len(named) > 1 or len(text) > max(2 * sum(map(len, options.values())), 60):
         return only(

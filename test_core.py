@@ -348,17 +348,17 @@ def test_a_step_changes_what_it_should_and_nothing_else(tiny, family, freeze):
 
 @pytest.mark.parametrize("sign", [1, -1])
 def test_reward_rises_under_grpo_and_falls_with_the_advantages_flipped(tiny, family, tmp_path, monkeypatch, sign):
-    """The whole of train.py: a warm-up teaches the tags, then only rewards say which colour has which answer."""
+    """The whole of train.py. The rule: say a word for a dark image, and anything else for a light one."""
     rows = []
     for n in range(16):
         noise(8, 8, n).point(lambda value, n=n: value // 16 + 230 * (n % 2)).save(tmp_path / f"{n}.png")
-        rows.append({"images": [f"{n}.png"], "prompt": "Which?", "answer": "AB"[n % 2]})
+        rows.append({"images": [f"{n}.png"] * 4, "prompt": "Which?", "answer": ("dark", "light")[n % 2]})
     (tmp_path / "data.jsonl").write_text("\n".join(map(json.dumps, rows)))
     advantages = grpo.group_advantages
-    monkeypatch.setattr(grpo, "group_advantages", lambda rewards: sign * advantages(rewards))
-    flags = "--format-warmup 25 --warmup-lr 1e-2 --lr 1e-3 --steps 20 --batch-size 4 --max-new-tokens 20 --val-size 0"
-    train.main([*flags.split(), "--freeze-vision", "--max-pixels", "16384" if family == "smolvlm" else "3136",
-                "--model", tiny(family, spread=0.05), "--data", f"{tmp_path}/data.jsonl", "--out", f"{tmp_path}/run"])  # fmt: skip
-    steps = [json.loads(line) for line in (tmp_path / "run/metrics.jsonl").read_text().splitlines()][25:]
-    first, last = (mean(step["reward"] for step in part) for part in (steps[:3], steps[-5:]))
-    assert last > max(first + 0.2, 1.75) if sign == 1 else last < first
+    monkeypatch.setattr(grpo, "group_advantages", lambda values: sign * advantages(values))
+    monkeypatch.setattr(rewards, "accuracy_reward", lambda text, gold: float(text.strip().isalpha() == (gold == "dark")))
+    flags = f"--model {tiny(family)} --data {tmp_path}/data.jsonl --out {tmp_path}/run --max-pixels 16384 --val-size 0"
+    train.main(f"{flags} --lr 3e-3 --steps 30 --batch-size 4 --group-size 32 --max-new-tokens 1 --freeze-vision".split())
+    steps = [json.loads(line) for line in (tmp_path / "run/metrics.jsonl").read_text().splitlines()]
+    assert 0.3 < steps[0]["reward"] < 0.7  # ignoring the image earns 0.5
+    assert sign * (mean(step["reward"] for step in steps[-8:]) - 0.5) > 0.3

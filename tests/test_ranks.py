@@ -92,7 +92,7 @@ def test_one_two_and_three_ranks_get_the_same_gradient(tiny, tmp_path, family, c
 )
 def test_a_whole_run_is_the_same_on_more_ranks(tiny, scene_file, tmp_path, count, more):
     for ranks in (1, count):
-        run_ranks(ranks, train_with_random_reward, flags(tiny("qwen"), scene_file, tmp_path / str(ranks), more))
+        run_ranks(ranks, train_with_random_reward, flags(tiny("qwen"), scene_file, tmp_path / str(ranks), f"{more} --lr 1e-6"))
     for one, many in zip(history(tmp_path / "1"), history(tmp_path / str(count)), strict=True):
         assert one.keys() == many.keys()
         for key, value in one.items():

@@ -14,6 +14,8 @@ import pytest
 from pytest import approx
 
 import checkpoint
+import fsdp
+import runlog
 import train
 from helpers import (
     ON_CPU, ROOT, assert_same_run, exit_codes, flags, history, run_ranks, start_ranks, torchrun, wait_for,
@@ -29,14 +31,14 @@ def logged(run):
 
 def signal_after(step, number, argv):
     """The last rank gets the signal during that step."""
-    original, calls = train.grpo_step, iter(range(2, 100))
+    original = runlog.RunLog.step
 
-    def grpo_step(*arguments):
-        if next(calls) == step and train.fsdp.rank() == train.fsdp.world_size() - 1:
+    def log_step(log, metrics, samples):
+        if metrics["step"] == step and fsdp.rank() == fsdp.world_size() - 1:
             os.kill(os.getpid(), number)
-        return original(*arguments)
+        original(log, metrics, samples)
 
-    train.grpo_step = grpo_step
+    runlog.RunLog.step = log_step
     train_with_random_reward(argv)
 
 
@@ -63,7 +65,8 @@ def test_a_signal_saves_and_the_resumed_run_is_bit_for_bit_the_same(
 
 @pytest.mark.parametrize(("before", "after"), [(2, 1), (1, 3)])
 def test_a_checkpoint_resumes_on_another_number_of_ranks(tiny, scene_file, tmp_path, before, after):
-    whole, parts = (flags(tiny("qwen", tied=True), scene_file, tmp_path / name, LONG) for name in "ab")
+    more = "--steps 7 --resume --method sft"  # no sampling, where a rounding error could change a token
+    whole, parts = (flags(tiny("qwen", tied=True), scene_file, tmp_path / name, more) for name in "ab")
     run_ranks(1, train_with_random_reward, whole)
     exit_codes(start_ranks(before, signal_after, 4, signal.SIGTERM, parts))
     assert logged(tmp_path / "b") == 4

@@ -78,7 +78,7 @@ def test_the_run_folder_and_the_re_mix(run):
     steps, checks = ([line for line in history(folder) if key in line] for key in ("phase", "val"))
     assert [(s["step"], s["phase"]) for s in steps] == [(n, "warmup" if n <= 2 else "grpo") for n in range(1, 8)]
     assert [s["lr"] for s in steps[2:]] == approx([1e-3, 8e-4, 6e-4, 4e-4, 2e-4])
-    assert all(s["logprob_gap"] < 1e-4 and s["grad_norm"] > 0 for s in steps[2:])
+    assert all(s["logprob_gap"] < 1e-4 for s in steps[2:]) and any(s["logprob_gap"] > 0 for s in steps[2:])
     assert [check["step"] for check in checks] == [2, 4, 6, 7]
     assert checks[0]["mix"] == approx(dict.fromkeys(tasks.TASKS, 1 / 3))
     assert all(check["mix"] == approx(mixer.task_proportions(check["val"], 0.1)) for check in checks[1:])

@@ -148,6 +148,7 @@ def run_trl(work: Workload, model: str, questions: list[tasks.Question], folder:
 
     network = transformers.AutoModelForImageTextToText.from_pretrained(model, dtype=torch.float32)
     processor, gpu = Processor(model).stock, torch.cuda.is_available()
+    processor.tokenizer.padding_side = "left"  # as TRL requires
     stop, config = processor.tokenizer.eos_token_id, network.config
     banned = [stop, config.image_token_id, getattr(config, "video_token_id", stop)]  # a sampled placeholder crashes TRL
     marks: dict[str, float] = {}

@@ -96,7 +96,7 @@ def table(args: argparse.Namespace, plan: dict[str, list[str]]) -> str:
                 (items, replies), (others, baseline) = (
                     benchmarks.read_predictions(kind, f) for f in (folder / other.name, other)
                 )
-                if items == others:
+                if [item.question.text for item in items] == [item.question.text for item in others]:
                     gap = "{:+.1f} ({:+.1f} to {:+.1f})".format(*scoring.difference(kind, items, baseline, replies))
             label = name + (f" ({' / '.join(METRICS[kind])})" if kind in METRICS else "")
             lines.append(

@@ -1,0 +1,38 @@
+# Each target sets up what it needs in .venv. To use an environment that you have: make demo VENV=/path/to/it
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+SEED ?= 0
+OUT ?= runs/demo
+DEMO := --model HuggingFaceTB/SmolVLM-256M-Instruct --max-pixels 65536 --freeze-vision --mirror \
+	--format-warmup 12 --warmup-lr 6e-5 --lr 1e-5 --steps 50 --batch-size 12 --max-new-tokens 24 \
+	--val-size 32 --eval-every 25
+
+.PHONY: demo test lint
+
+demo: $(VENV)/.cr3-run
+	@echo "Training SmolVLM-256M on drawn scenes: about 15 minutes on 2 CPU cores, after a 0.5 GB download."
+	@echo "Ctrl-C saves, and make demo continues. To start again, delete $(OUT)."
+	$(BIN)/python scenes.py $(OUT)/scenes
+	$(BIN)/python train.py $(DEMO) --data $(OUT)/scenes/triplets.jsonl --seed $(SEED) --out $(OUT) --resume
+	@$(BIN)/python tools/report.py $(OUT)
+
+test: $(VENV)/.cr3-dev
+	$(BIN)/python -m pytest
+
+lint: $(VENV)/.cr3-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+$(BIN)/python:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "cr3 needs Python 3.11 or later: set PYTHON=")'
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.cr3-run: requirements.txt | $(BIN)/python
+	$(BIN)/python -m pip install -r requirements.txt
+	touch $@
+
+$(VENV)/.cr3-dev: requirements.txt requirements-dev.txt | $(BIN)/python
+	$(BIN)/python -m pip install -r requirements-dev.txt
+	touch $@
