@@ -97,7 +97,7 @@ def convert(records: Iterable[tuple[str, Any]], to_items: Callable[[Any, str], l
 
 
 def four_questions(triplet: Triplet, unit: str) -> list[Item]:
-    """Winoground's scheme. A pair's two questions have the same options and opposite answers, so a fixed guess fails."""
+    """Winoground's scheme. A pair's questions have the same options and opposite answers, so a fixed guess fails."""
     items = []
     for metric, task in (("text", "vg-tcr"), ("image", "tg-vcr")):
         for side, question in enumerate(
@@ -164,7 +164,8 @@ def mmvp(path: Path) -> list[Item]:
         match = re.fullmatch(r"(?is)\s*\(a\)\s*(.*?)\s*\(b\)\s*(.*?)\s*", row["options"])
         if not match or answer not in ("A", "B"):
             raise ValueError("options should read (a) ... (b) ..., and the answer (a) or (b)")
-        text = f"{row['question'].strip()}\nA. {match[1]}\nB. {match[2]}\nOutput the final answer with the option's letter A or B."
+        text = f"{row['question'].strip()}\nA. {match[1]}\nB. {match[2]}\n"
+        text += "Output the final answer with the option's letter A or B."
         question = Question(str(index), "mmvp", (locate(f"{index}.jpg"), text), answer)
         return [
             Item(question, str((index + 1) // 2), {"pair": "", "accuracy": str(index)}, {"A": match[1], "B": match[2]})

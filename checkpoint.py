@@ -116,7 +116,7 @@ def load(path: Path, model: nn.Module, optimizer: torch.optim.Optimizer) -> dict
         return json.loads((path / "progress.json").read_text())
     except (dcp.CheckpointException, OSError, ValueError, EOFError, pickle.UnpicklingError) as error:
         cause = next(iter(error.failures.values()))[0] if isinstance(error, dcp.CheckpointException) else error
-        raise ValueError(f"cannot load {path}: {cause}. Move it away to resume from the one before") from None
+        raise OSError(f"cannot load {path}: {cause}. Move it away to resume from the one before") from None
 
 
 def export(target: Path, model: Any, processor: Any, merge: Callable[[dict[str, Tensor]], dict[str, Tensor]]) -> None:

@@ -91,7 +91,7 @@ def text_scores(name: str, triplets: Sequence[Triplet]) -> list[float]:
 
 
 def image_scores(name: str, triplets: Sequence[Triplet], batch_size: int) -> Iterator[float | str]:
-    """For each triplet, the similarity of its images or why there is none. Threads decode a batch ahead of the model."""
+    """Each triplet's image similarity, or why it has none. Threads decode a batch ahead of the model."""
     if not triplets:
         return
     import torch
@@ -190,8 +190,9 @@ def filter_all(shards: Sequence[Shard], args: argparse.Namespace) -> Iterator[tu
         for start in range(0, len(shards), RANKS):
             shutil.rmtree(scratch, ignore_errors=True)
             scratch.mkdir(parents=True)
-            turn, records, entries = shards[start : start + RANKS], [], None
-            if RANK < len(turn):
+            turn, entries = shards[start : start + RANKS], None
+            records: list[Record] = []
+            if len(turn) > RANK:
                 file = scores_file(turn[RANK], args)
                 entries = None if file.exists() else turn[RANK].open(scratch)
                 records = json.loads(file.read_bytes())["records"] if entries is None else [{} for _ in entries]
@@ -244,9 +245,7 @@ def summarise(used: Sequence[tuple[Shard, int]], args: argparse.Namespace) -> No
         "".join(f"skipped {error}\n" for error in errors[:5])
         + "\n".join(f"{name:17}{n:9,}" for name, n in counts.items())
     )
-    print(
-        f"See {args.out / 'triplets.jsonl'}, {args.out / 'filter.png'} and, for what was skipped, {args.out / 'filter.json'}"
-    )
+    print(f"In {args.out}: triplets.jsonl, filter.png, and in filter.json what was skipped and why")
     if not kept:
         print("warning: nothing was kept. Look at the histograms, and lower --text-threshold or --image-threshold")
 
@@ -255,7 +254,7 @@ def draw(scores: dict[str, list[float]], examples: dict[str, list[Record]], args
     """Both histograms with their thresholds, above example pairs."""
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(12, 8), layout="constrained")
+    figure: Any = Figure(figsize=(12, 8), layout="constrained")
     top, bottom = figure.subfigures(2, 1, height_ratios=(2, 5))
     for axes, (kind, values) in zip(top.subplots(1, 2), scores.items(), strict=True):
         threshold = getattr(args, f"{kind}_threshold")
@@ -280,33 +279,29 @@ def draw(scores: dict[str, list[float]], examples: dict[str, list[Record]], args
     figure.savefig(args.out / "filter.png", dpi=100)
 
 
+def announce(order: Sequence[Shard], args: argparse.Namespace) -> None:
+    print(f"Sampling up to {args.sample:,} triplets from {len(order)} shard(s) with seed {args.seed}:")
+    print("whole shards in a random order, then a random part of one more.", flush=True)
+    if total := sum(shard.size for shard in order) / 1e9:
+        likely = sum(shard.size for shard in order[: -(-args.sample // 1840)]) / 1e9
+        fate = "kept" if args.keep_downloads else "deleted once it is filtered"
+        print(f"Download: about {likely:.1f} GB of {total:.1f} GB, if a shard holds 1,840 triplets. Each is {fate}.")
+        sys.stdout.flush()
+
+
 def main(argv: Sequence[str] | None = None) -> None:
     args = parse(argv)
     target = args.out / "triplets.jsonl"
     try:
-        if (
-            Path(args.source).resolve() in (target.resolve(), args.out.resolve())
-            and target.exists()
-            and not any(args.out.glob("*.tar"))
-        ):
+        shards = find_shards(args.source, args.images, args.keep_downloads)
+        from_list = shards[0].name.startswith(target.name)
+        if from_list and Path(args.source).resolve() in (target.resolve(), args.out.resolve()):
             raise ValueError(f"{target} is both the source and the result: choose another --out")
         if target.exists() and not (args.out / "scores").exists():
             raise ValueError(f"{target} was not made by this script, and would be replaced: choose another --out")
-        shards = find_shards(args.source, args.images, args.keep_downloads)
         order = random.Random(args.seed).sample(shards, len(shards))
         if RANK == 0:
-            print(
-                f"Sampling up to {args.sample:,} triplets from {len(shards)} shard(s): whole shards in a random order",
-                end=" ",
-            )
-            print(f"(seed {args.seed}), and a random part of the last.", flush=True)
-            if total := sum(shard.size for shard in shards):
-                likely = order[: -(-args.sample // 1840)]
-                print(
-                    f"Download: about {sum(s.size for s in likely) / 1e9:.1f} GB of {total / 1e9:.1f} GB, if a shard holds 1,840",
-                    end=" ",
-                )
-                print(f"triplets. Shards are {'kept' if args.keep_downloads else 'deleted once filtered'}.", flush=True)
+            announce(order, args)
         used = sorted(filter_all(order, args), key=lambda pair: shards.index(pair[0]))
         if RANK == 0:
             summarise(used, args)

@@ -45,6 +45,10 @@ def gather(value: T) -> list[T]:
     return values
 
 
+def total(value: float) -> float:
+    return sum(gather(value))
+
+
 def on_first_rank(function: Callable[[], T]) -> T:
     """Run on rank 0 alone; the others wait and get the result."""
     return gather(function() if rank() == 0 else None)[0]  # type: ignore[return-value]
@@ -78,7 +82,7 @@ def ranks() -> Iterator[torch.device]:
     if torch.cuda.is_available():
         device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
         if device.index >= torch.cuda.device_count():
-            raise ValueError(f"more ranks than GPUs: use --nproc-per-node {torch.cuda.device_count()}")
+            raise OSError(f"more ranks than GPUs: use --nproc-per-node {torch.cuda.device_count()}")
         torch.cuda.set_device(device)
     store: dist.Store = dist.HashStore()
     me, count = 0, int(os.environ.get("WORLD_SIZE", 1))
@@ -104,7 +108,7 @@ def ranks() -> Iterator[torch.device]:
     except BaseException as error:
         if count > 1:
             done.set()
-            store.compare_set(key, "", f"rank {me} failed with {type(error).__name__}: {error}")
+            store.compare_set(key, "", f"rank {me} failed with {type(error).__name__}: {str(error)[:2000]}")
             time.sleep(1)  # lets the others read it before their connections break
         raise
     finally:

@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 
 import torch
@@ -69,10 +70,10 @@ class Learner:
             self.optimizer.param_groups[0]["lr"] = lr
             self.optimizer.step()
         self.optimizer.zero_grad()
-        return {"loss": sum(fsdp.gather(total.item())), "grad_norm": norm, "lr": lr, "skipped": not math.isfinite(norm)}
+        return {"loss": fsdp.total(total.item()), "grad_norm": norm, "lr": lr, "skipped": not math.isfinite(norm)}
 
 
-def place(policy: Policy, device: torch.device, dtype: torch.dtype):  # type: ignore[no-untyped-def]
+def place(policy: Policy, device: torch.device, dtype: torch.dtype) -> Callable[[], AbstractContextManager[Policy]]:
     """A frozen tower stays whole on each rank: its cache makes ranks call it unequally often."""
     replicated = policy.vision_parameters() if policy.frozen_vision else set()
     return fsdp.place(policy, policy.blocks(), device, dtype, replicated, shared=[policy.processor, policy.features])

@@ -84,7 +84,7 @@ class Processor:
         content = [{"type": "text", "text": self.escape(p)} if isinstance(p, str) else {"type": "image"} for p in parts]
         text = self.stock.apply_chat_template([{"role": "user", "content": content}], add_generation_prompt=True)
         ids, waiting = [], iter(pictures)
-        for token in self.tokenizer.encode(text, add_special_tokens=False):
+        for token in self.tokenizer.encode(text):
             ids += next(waiting).ids if token == self.config.image_token_id else [token]
         return Prompt(torch.tensor(ids), self.positions(ids, pictures), pictures)
 
@@ -172,6 +172,8 @@ class Policy(nn.Module):
         model.config.cr3_max_pixels = processor.max_pixels
         model.set_attn_implementation({"text_config": "cr3"})
         assert model.get_decoder().config._attn_implementation == "cr3"
+        if getattr(rotary := model.get_decoder().rotary_emb, "rope_type", "") == "dynamic":
+            rotary.rope_type = "default"  # equal within the context, which we never pass; its check stalls every token
         if recompute:
             model.activation_checkpointing_enable()
             for block in self.blocks():

@@ -4,7 +4,7 @@ import importlib.util
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -20,10 +20,22 @@ from settings import Settings
 from tasks import Question, Row
 
 
-def prepare(
-    settings: Settings, device: torch.device
-) -> tuple[Settings, Processor, list[Row], list[Row], dict[str, Any]]:
-    """Returns the settings with nothing left open, the processor, training and validation rows, and facts to record."""
+class Prepared(NamedTuple):
+    settings: Settings  # with no default left open
+    processor: Processor
+    train_rows: list[Row]
+    val_rows: list[Row]
+    facts: dict[str, Any]  # for config.json
+
+
+def prepare(settings: Settings, device: torch.device) -> Prepared:
+    try:
+        return check_everything(settings, device)
+    except ValueError as error:
+        raise SystemExit(f"error: {error}") from error
+
+
+def check_everything(settings: Settings, device: torch.device) -> Prepared:
     fsdp.on_first_rank(lambda: runlog.check_folder(settings))
     if settings.tensorboard and not importlib.util.find_spec("tensorboard"):
         raise ValueError("--tensorboard needs a package: pip install tensorboard")
@@ -41,9 +53,8 @@ def prepare(
         raise ValueError(f"--mirror needs triplets, and {path} holds questions: leave it out")
     train_rows, val_rows = tasks.split(rows, digests, settings.val_size, settings.seed)
     why = f" (too few rows, or too many shared images, for --val-size {settings.val_size})"
-    say(
-        f"{path}: {len(train_rows)} rows to train on, {len(val_rows)} held out{why * (len(val_rows) < settings.val_size)}"
-    )
+    why *= len(val_rows) < settings.val_size
+    say(f"{path}: {len(train_rows)} rows to train on, {len(val_rows)} held out{why}")
 
     epoch = -(-len(train_rows) * (1 + settings.mirror) // settings.batch_size)
     settings = replace(
@@ -63,7 +74,7 @@ def prepare(
     say(memory.check(shape, settings, fsdp.world_size(), device.type, memory.available(device)))
     say(f"{settings.steps} steps on {fsdp.world_size()} x {device.type}, in {settings.dtype}, into {settings.folder}")
     facts = {"data_fingerprint": fingerprint, "device": device.type, "ranks": fsdp.world_size()}
-    return settings, processor, train_rows, val_rows, facts
+    return Prepared(settings, processor, train_rows, val_rows, facts)
 
 
 def for_device(settings: Settings, device: torch.device) -> Settings:

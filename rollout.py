@@ -2,7 +2,7 @@
 
 import functools
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from policy import Policy, Prompt, shared_prompt_attention
+from policy import Attend, Policy, Prompt, shared_prompt_attention
 
 PREFILL_TOKENS = {"cpu": 1024, "cuda": 16384}  # prompt tokens that go through the model at one time
 MIN_STAGE = {"cpu": 1, "cuda": 16}  # tokens between looks at which rows have stopped: a look stalls a GPU
@@ -44,7 +44,7 @@ class Cache:
             for layer, old in enumerate(store):
                 store[layer] = F.pad(old.index_select(0, keep), (0, 0, 0, room - old.shape[2]))
 
-    def attention_at(self, slot: Tensor) -> "functools.partial[Tensor]":
+    def attention_at(self, slot: Tensor) -> Attend:
         """The attention function for the token that goes into this slot."""
         prompt, sibling = self.rows // self.group_size, self.rows % self.group_size
         future = torch.arange(self.keys[0].shape[2], device=slot.device) > slot
@@ -83,8 +83,8 @@ def prefill(policy: Policy, prompts: Sequence[Prompt], group_size: int) -> tuple
     def stack(store: dict[int, list[Tensor]]) -> list[Tensor]:
         return [pad_sequence(store.pop(layer), batch_first=True).transpose(1, 2).contiguous() for layer in list(store)]
 
-    distinct, last = list(dict.fromkeys(prompts)), []
-    if len(distinct) < len(prompts):
+    last = []
+    if len(set(prompts)) < len(prompts):
         raise ValueError("a Prompt may appear once in a rollout: raise group_size to sample it more often")
     per_row = max(2, PREFILL_TOKENS[policy.device.type] // max(map(len, prompts)) // 2 * 2)  # even: mirrors stay paired
     for start in range(0, len(prompts), per_row):
@@ -113,7 +113,7 @@ def decode_step(policy: Policy, cache: Cache, token: Tensor, position: Tensor, s
 
 
 @functools.cache
-def compiled_step():  # type: ignore[no-untyped-def]
+def compiled_step() -> Callable[..., Tensor]:
     return torch.compile(decode_step, fullgraph=True, mode="reduce-overhead")  # on a GPU, that mode is CUDA graphs
 
 

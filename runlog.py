@@ -8,15 +8,20 @@ import math
 import os
 import shutil
 from collections import deque
-from collections.abc import Iterator
-from dataclasses import asdict, fields
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass, fields
 from pathlib import Path
-from statistics import mean
+from statistics import fmean, mean
 from typing import Any
 
+import torch
 from tqdm import tqdm
 
+import fsdp
+import memory
+from rollout import Completion
 from settings import Settings, dashed
+from tasks import Question
 
 FORMAT_VERSION = 1
 LOGS = ("metrics.jsonl", "samples.jsonl")
@@ -27,6 +32,44 @@ CURES = {
     "tied_groups": "Nearly all groups tie, so GRPO has no signal. Add --format-warmup 20 and --mirror, "
     "lower --lr or raise --group-size.",
 }
+
+
+@dataclass(frozen=True)
+class Group:
+    """A question's G completions, and what became of them."""
+
+    question: Question
+    completions: list[Completion]
+    texts: list[str]
+    scores: list[dict[str, float]]
+    advantages: list[float]
+
+    def record(self) -> dict[str, Any]:
+        return {
+            "id": self.question.id,
+            "task": self.question.task,
+            "question": self.question.text,
+            "images": list(map(str, self.question.images)),
+            "answer": self.question.answer,
+            "completions": self.texts,
+            "rewards": [score["reward"] for score in self.scores],
+            "advantages": self.advantages,
+        }
+
+
+def summarise(groups: Sequence[Group], timings: Sequence[dict[str, float]]) -> dict[str, float]:
+    """A GRPO step's metrics. The timings are those of the rank that decoded longest."""
+    completions = [completion for group in groups for completion in group.completions]
+    scores = [score for group in groups for score in group.scores]
+    return {
+        **{name: mean(score[name] for score in scores) for name in scores[0]},
+        "tied_groups": mean(float(not any(group.advantages)) for group in groups),
+        "length": mean(len(completion.tokens) for completion in completions),
+        "max_length": max(len(completion.tokens) for completion in completions),
+        "cut_off": mean(float(completion.cut_off) for completion in completions),
+        "entropy": -fmean(logp for completion in completions for logp in completion.logp),  # estimated from the samples
+        **max(timings, key=lambda rank: rank.get("decode_s", 0)),
+    }
 
 
 def check_folder(settings: Settings, fingerprint: str | None = None) -> None:
@@ -67,13 +110,13 @@ def check_folder(settings: Settings, fingerprint: str | None = None) -> None:
 
 class RunLog:
     def __init__(
-        self, settings: Settings, facts: dict[str, Any], step: int, sizes: dict[str, int], active: bool
+        self, settings: Settings, facts: dict[str, Any], step: int, sizes: dict[str, int], device: torch.device
     ) -> None:
-        """Open the logs as they were after `step`, when their sizes were `sizes`. Inactive, it does nothing."""
-        self.active, self.folder, self.board = active, settings.folder, None
+        """Open the logs as they were after `step`, when their sizes were `sizes`."""
+        self.active, self.folder, self.device, self.board = fsdp.rank() == 0, settings.folder, device, None
         self.recent: deque[dict[str, Any]] = deque(maxlen=5)
         self.warned: set[str] = set()
-        if not active:
+        if not self.active:
             return
         if settings.overwrite:
             for path in (self.folder / name for name in OURS):
@@ -103,12 +146,13 @@ class RunLog:
                     if isinstance(number, int | float) and key != "step":
                         self.board.add_scalar(f"{key}/{part}".rstrip("/"), number, record["step"])
 
-    def step(self, metrics: dict[str, Any], samples: list[dict[str, Any]]) -> None:
+    def step(self, metrics: dict[str, Any], groups: Sequence[Group]) -> None:
+        metrics = metrics | {"peak_gb": max(fsdp.gather(memory.peak(self.device))) / 1e9}
         if not self.active:
             return
         self.append("metrics.jsonl", metrics)
-        for sample in samples:
-            self.append("samples.jsonl", {"step": metrics["step"], **sample})
+        for group in sorted(groups, key=lambda group: not any(group.advantages))[:2]:  # rather those that taught
+            self.append("samples.jsonl", {"step": metrics["step"], **group.record()})
         shown = ("reward", "accuracy", "tied_groups") if "reward" in metrics else ("loss",)
         self.bar.set_description(metrics["phase"], refresh=False)
         self.bar.set_postfix({key: f"{metrics[key]:.2f}" for key in shown}, refresh=False)
@@ -168,7 +212,7 @@ def lock_folder(folder: Path, active: bool) -> Iterator[None]:
             try:
                 fcntl.flock(stack.enter_context(open(folder / ".lock", "w")), fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
-                raise ValueError(f"another run is writing to {folder}: stop it, or choose another --out") from None
+                raise OSError(f"another run is writing to {folder}: stop it, or choose another --out") from None
             except OSError:
                 pass  # some network file systems have no locks
         yield

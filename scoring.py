@@ -83,7 +83,8 @@ def read_option(reply: str, options: Mapping[str, str]) -> str | None:
     if (label := only(named)) and label in words[-4:]:
         return label
     pointed = re.findall(rf"(?m)^({letters})[.)] |\(((?i:{letters}))\)|ption ({letters})\b", text)
-    if (label := only("".join(match).upper() for match in pointed)) and (len(named) == 1 or f"is option {label}" in text):
+    label = only("".join(match).upper() for match in pointed)
+    if label and (len(named) == 1 or f"is option {label}" in text):
         return label
     if len(named) > 1 or len(text) > max(2 * sum(map(len, options.values())), 60):
         return only(

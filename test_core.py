@@ -356,9 +356,12 @@ def test_reward_rises_under_grpo_and_falls_with_the_advantages_flipped(tiny, fam
     (tmp_path / "data.jsonl").write_text("\n".join(map(json.dumps, rows)))
     advantages = grpo.group_advantages
     monkeypatch.setattr(grpo, "group_advantages", lambda values: sign * advantages(values))
-    monkeypatch.setattr(rewards, "accuracy_reward", lambda text, gold: float(text.strip().isalpha() == (gold == "dark")))
+    monkeypatch.setattr(
+        rewards, "accuracy_reward", lambda text, gold: 1.0 * (text.strip().isalpha() == (gold == "dark"))
+    )
     flags = f"--model {tiny(family)} --data {tmp_path}/data.jsonl --out {tmp_path}/run --max-pixels 16384 --val-size 0"
-    train.main(f"{flags} --lr 3e-3 --steps 30 --batch-size 4 --group-size 32 --max-new-tokens 1 --freeze-vision".split())
+    flags += " --lr 3e-3 --steps 30 --batch-size 4 --group-size 32 --max-new-tokens 1 --freeze-vision"
+    train.main(flags.split())
     steps = [json.loads(line) for line in (tmp_path / "run/metrics.jsonl").read_text().splitlines()]
     assert 0.3 < steps[0]["reward"] < 0.7  # ignoring the image earns 0.5
     assert sign * (mean(step["reward"] for step in steps[-8:]) - 0.5) > 0.3

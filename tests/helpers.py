@@ -14,7 +14,8 @@ from safetensors.torch import load_file
 
 ROOT = Path(__file__).resolve().parents[1]
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
-QUICK = "--steps 4 --batch-size 4 --group-size 3 --max-new-tokens 5 --val-size 3 --eval-every 2 --max-pixels 16384 --lr 1e-3"
+QUICK = "--steps 4 --batch-size 4 --group-size 3 --max-new-tokens 5 --val-size 3 --eval-every 2"
+QUICK += " --max-pixels 16384 --lr 1e-3"
 ON_CPU = {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
 FORKS = multiprocessing.get_context("forkserver")  # imports once, so that a new process starts in a moment
 FORKS.set_forkserver_preload(["train", "evaluate", "transformers.models.qwen2_5_vl.modeling_qwen2_5_vl", "pytest"])

@@ -38,18 +38,60 @@ def write_tsv(file, rows):
 @pytest.mark.parametrize(
     ("options", "label", "replies"),
     [
-        (ANIMALS, "A", ["A.", " a", "**A**", "Option A", "A is right", "Answer: A", "The answer is A because of the rug.", "the dog is on the rug."]),
-        (ANIMALS, "B", ["(b)", "B. The cat is on the mat", "<think>A?</think><answer>B</answer>", "<think>A?</think>B", "I pick (B), the one with a cat in it",
-                        "A is wrong, so the answer is (b).", "A cat, so B", "B. A cat is there", "B\nSince the image shows a cat"]),
+        (
+            ANIMALS,
+            "A",
+            [
+                "A.",
+                " a",
+                "**A**",
+                "Option A",
+                "A is right",
+                "Answer: A",
+                "The answer is A because of the rug.",
+                "the dog is on the rug.",
+            ],
+        ),
+        (
+            ANIMALS,
+            "B",
+            [
+                "(b)",
+                "B. The cat is on the mat",
+                "<think>A?</think><answer>B</answer>",
+                "<think>A?</think>B",
+                "I pick (B), the one with a cat in it",
+                "A is wrong, so the answer is (b).",
+                "A cat, so B",
+                "B. A cat is there",
+                "B\nSince the image shows a cat",
+            ],
+        ),
         (ANIMALS, "D", ["12.5", "It is 12.5."]),
-        (ANIMALS, None, ["", "A or B", "The answer is A or B", "A. dog B. cat", "A cat sleeps", "E", "112", "<think>A", "<answer>A",
-                         "<answer>A</answer><answer>B</answer>", "The answer is clearly unknown", "The answer is a dog"]),
+        (
+            ANIMALS,
+            None,
+            [
+                "",
+                "A or B",
+                "The answer is A or B",
+                "A. dog B. cat",
+                "A cat sleeps",
+                "E",
+                "112",
+                "<think>A",
+                "<answer>A",
+                "<answer>A</answer><answer>B</answer>",
+                "The answer is clearly unknown",
+                "The answer is a dog",
+            ],
+        ),
         (ORDER, "Second", ["The second image", "<answer>second</answer>", "Image 2.", "2nd"]),
         (ORDER, None, ["First or Second", "Neither"]),
         (YES_NO, "No", ["No.", "**no**", "No, it is not."]),
         (YES_NO, None, ["Yes and no", "Nothing"]),
     ],
-)  # fmt: skip
+)
 def test_reading_an_option(options, label, replies):
     assert {reply: scoring.read_option(reply, options) for reply in replies} == dict.fromkeys(replies, label)
 
@@ -124,8 +166,8 @@ def test_vlmevalkit_files(tmp_path):
     write_tsv(tmp_path / "MMBench_DEV_EN.tsv", rows)
     items = benchmarks.load("mmbench", tmp_path)
     assert (
-        items[0].question.text
-        == "Hint: Look.\nQuestion: Which?\nOptions:\nA. None\nB. NA\nPlease select the correct answer from the options above. \n"
+        items[0].question.text == "Hint: Look.\nQuestion: Which?\nOptions:\nA. None\nB. NA\n"
+        "Please select the correct answer from the options above. \n"
     )
     assert [item.question.images for item in items] == [[png(0)], [png(1)]] * 2
     assert scoring.score("mmbench", items, "AABA").items() >= {"score": 50, "accuracy": 75}.items()

@@ -16,9 +16,21 @@ import lora
 import rewards
 import train
 from helpers import (
-    ON_CPU, ROOT, command, exit_codes, flags, free_port, history, lines, run_ranks, start_ranks, torchrun,
-    train_with_random_reward, weights, write_lines,
-)  # fmt: skip
+    ON_CPU,
+    ROOT,
+    command,
+    exit_codes,
+    flags,
+    free_port,
+    history,
+    lines,
+    run_ranks,
+    start_ranks,
+    torchrun,
+    train_with_random_reward,
+    weights,
+    write_lines,
+)
 from learner import Learner, Sample
 from oracle import assert_same_gradients, noise
 from policy import Processor
@@ -74,9 +86,13 @@ def save_gradients(model, changes, file):
 
 @pytest.mark.parametrize(
     ("family", "changes"),
-    [*((family, {"recompute": "on"}) for family in FAMILIES), ("qwen", {"beta": 0.1}), ("smolvlm", {"freeze_vision": True}),
-     ("internvl", {"lora_rank": 2, "beta": 0.1, "recompute": "on"})],
-)  # fmt: skip
+    [
+        *((family, {"recompute": "on"}) for family in FAMILIES),
+        ("qwen", {"beta": 0.1}),
+        ("smolvlm", {"freeze_vision": True}),
+        ("internvl", {"lora_rank": 2, "beta": 0.1, "recompute": "on"}),
+    ],
+)
 def test_one_two_and_three_ranks_get_the_same_gradient(tiny, tmp_path, family, changes):
     for count in (1, 2, 3):
         run_ranks(count, save_gradients, tiny(family, tied=family == "qwen"), changes, tmp_path / str(count))
@@ -92,7 +108,9 @@ def test_one_two_and_three_ranks_get_the_same_gradient(tiny, tmp_path, family, c
 )
 def test_a_whole_run_is_the_same_on_more_ranks(tiny, scene_file, tmp_path, count, more):
     for ranks in (1, count):
-        run_ranks(ranks, train_with_random_reward, flags(tiny("qwen"), scene_file, tmp_path / str(ranks), f"{more} --lr 1e-6"))
+        run_ranks(
+            ranks, train_with_random_reward, flags(tiny("qwen"), scene_file, tmp_path / str(ranks), f"{more} --lr 1e-6")
+        )
     for one, many in zip(history(tmp_path / "1"), history(tmp_path / str(count)), strict=True):
         assert one.keys() == many.keys()
         for key, value in one.items():
@@ -163,7 +181,7 @@ for folder in sys.argv[1:]:
     assert (model.lm_head.weight is model.get_input_embeddings().weight) == ("True" in folder[-8:]), folder
     assert oracle.stock_inputs(processor, parts)["input_ids"].shape[1] == length, folder
     assert oracle.stock_generate(model, processor, parts, 6) == tokens, folder
-    torch.testing.assert_close(oracle.stock_logp(model, processor, parts, tokens), torch.tensor(logp), atol=1e-4, rtol=0)
+    assert (oracle.stock_logp(model, processor, parts, tokens) - torch.tensor(logp)).abs().max() < 1e-4, folder
     print("ok")
 assert "policy" not in sys.modules
 """

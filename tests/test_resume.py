@@ -18,9 +18,18 @@ import fsdp
 import runlog
 import train
 from helpers import (
-    ON_CPU, ROOT, assert_same_run, exit_codes, flags, history, run_ranks, start_ranks, torchrun, wait_for,
+    ON_CPU,
+    ROOT,
+    assert_same_run,
+    exit_codes,
+    flags,
+    history,
+    run_ranks,
+    start_ranks,
+    torchrun,
     train_with_random_reward,
-)  # fmt: skip
+    wait_for,
+)
 
 LONG = "--steps 7 --format-warmup 1 --resume"
 

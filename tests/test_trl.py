@@ -13,7 +13,9 @@ def make_trainer(tiny, folder, **options):
     import datasets
 
     options = {"loss_type": "grpo", "use_bias_correction_kl": False, "max_completion_length": 7} | options
-    config = trl.GRPOConfig(folder, num_generations=4, per_device_train_batch_size=12, use_cpu=True, bf16=False, report_to="none", **options)
+    config = trl.GRPOConfig(
+        folder, num_generations=4, per_device_train_batch_size=12, use_cpu=True, bf16=False, report_to="none", **options
+    )
     data = datasets.Dataset.from_list([{"prompt": "Which?"}] * 3)
     trainer = trl.GRPOTrainer(tiny("qwen"), lambda **_: REWARDS.flatten().tolist(), config, data)
     trainer.current_gradient_accumulation_steps = 1
@@ -27,7 +29,12 @@ def assert_same_loss(trainer, module, beta=0.0):
     mask = (torch.arange(7) < torch.randint(1, 8, (12, 1), generator=generator)).long()
     advantages = module.group_advantages(REWARDS).flatten()
     inputs = {"prompt_ids": mask, "prompt_mask": mask, "completion_ids": mask, "completion_mask": mask}
-    inputs |= {"advantages": advantages, "old_per_token_logps": old, "ref_per_token_logps": ref, "num_items_in_batch": mask.sum()}
+    inputs |= {
+        "advantages": advantages,
+        "old_per_token_logps": old,
+        "ref_per_token_logps": ref,
+        "num_items_in_batch": mask.sum(),
+    }
     trainer._get_per_token_logps_and_entropies = lambda *_, **__: (logp, torch.zeros(12, 7), None)
     theirs = trainer._compute_loss(trainer.model, inputs)
     ours = module.grpo_loss(logp, old, advantages, mask, beta=beta, ref_logp=ref)

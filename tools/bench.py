@@ -251,9 +251,8 @@ def main() -> None:
                 )
         if not args.only:
             ours, theirs = results[name].values()
-            print(
-                f"{name:12}{theirs['step_s'] / ours['step_s']:.1f}x as fast, in {ours['peak_gb'] / theirs['peak_gb']:.0%} of the memory"
-            )
+            speed, share = theirs["step_s"] / ours["step_s"], ours["peak_gb"] / theirs["peak_gb"]
+            print(f"{name:12}{speed:.1f}x as fast, in {share:.0%} of the memory")
         if args.json:
             args.json.write_text(json.dumps(results, indent=2) + "\n")
 

@@ -140,9 +140,7 @@ def main(argv: Sequence[str] | None = None) -> None:
             args.out / "recipe.txt",
         )
         if file.exists() and file.read_text() != recipe and any(args.out.glob("*/*/config.json")):
-            sys.exit(
-                f"error: the runs in {args.out} were made with other settings ({file.read_text()}): choose another --out"
-            )
+            sys.exit(f"error: {args.out} holds runs with other settings (see {file}): choose another --out")
         try:  # before days of training
             for name, path in args.benchmark.items():
                 benchmarks.load(name.split("-")[0], Path(path), limit=1)

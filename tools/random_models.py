@@ -26,8 +26,8 @@ SPECIAL = {
 IMAGE = {"qwen": "<|vision_start|><|image_pad|><|vision_end|>", "internvl": "<IMG_CONTEXT>\n", "smolvlm": "<image>"}
 TEMPLATE = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{% if m.content is string %}{{ m.content }}{% else %}"
-    "{% for part in m.content %}{% if part.type == 'image' %}{{ 'IMAGE' }}{% else %}{{ part.text }}{% endif %}{% endfor %}"
-    "{% endif %}END\n{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+    "{% for part in m.content %}{% if part.type == 'image' %}{{ 'IMAGE' }}{% else %}{{ part.text }}{% endif %}"
+    "{% endfor %}{% endif %}END\n{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
 
 
@@ -90,6 +90,7 @@ def make_config(
         shared["vision_config"] = tower | {"out_hidden_size": text["hidden_size"], "fullatt_block_indexes": full}
         return hf.Qwen2_5_VLConfig(**shared, video_token_id=4, vision_start_token_id=5, vision_end_token_id=6)
     if family == "internvl":
+        text["rope_parameters"] = {"rope_type": "dynamic", "rope_theta": 1e6, "factor": 2.0}
         return hf.InternVLConfig(**shared)
     return hf.AutoConfig.for_model(model_type, **shared, scale_factor=4, pad_token_id=0)
 

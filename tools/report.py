@@ -68,9 +68,14 @@ def new_figure(rows: int, columns: int, height: float) -> tuple[Any, Any]:
     return figure, figure.subplots(rows, columns, squeeze=False)
 
 
+def image_tag(file: io.BytesIO, codec: str, description: str, style: str) -> str:
+    data = base64.b64encode(file.getvalue()).decode()
+    return f'<img class="{style}" alt="{text(description)}" src="data:image/{codec};base64,{data}">'
+
+
 def embed(figure: Any, description: str) -> str:
     figure.savefig(png := io.BytesIO(), format="png", dpi=130)
-    return f'<img class="chart" alt="{description}" src="data:image/png;base64,{base64.b64encode(png.getvalue()).decode()}">'
+    return image_tag(png, "png", description, "chart")
 
 
 def training_chart(runs: Sequence[Run]) -> str:
@@ -139,7 +144,7 @@ def thumbnail(path: str) -> str:
         image = tasks.load_image(Path(path))
         image.thumbnail((320, 320))
         image.save(jpeg := io.BytesIO(), "JPEG", quality=88)
-        return f'<img alt="{text(Path(path).name)}" src="data:image/jpeg;base64,{base64.b64encode(jpeg.getvalue()).decode()}">'
+        return image_tag(jpeg, "jpeg", Path(path).name, "photo")
     return f"<p>(the image {text(path)} is no longer there)</p>"
 
 
@@ -152,7 +157,8 @@ def show_group(group: Record) -> str:
         )
     )
     return (
-        f'<div class="group"><p><b>Step {text(group["step"])}, {text(group["task"])}.</b> Right answer: {text(group["answer"])}</p>'
+        f'<div class="group"><p><b>Step {text(group["step"])}, {text(group["task"])}.</b> '
+        f"Right answer: {text(group['answer'])}</p>"
         f'{"".join(map(thumbnail, group["images"]))}<p class="text">{text(group["question"])}</p>'
         f"<table><tr><th>reward</th><th>advantage</th><th>completion</th></tr>{rows}</table></div>"
     )
@@ -175,11 +181,11 @@ def page(runs: Sequence[Run]) -> str:
     for run in runs:
         for when, groups in (("Early", run.groups[:2]), ("Late", run.groups[2:][-2:])):
             parts += [f"<h2>{when} groups of {text(run.name)}</h2>", *map(show_group, groups)] if groups else []
-        parts.append(
-            f'<details><summary>Settings of {text(run.name)}</summary><p class="text">{text(json.dumps(run.config, indent=2))}</p></details>'
-        )
+        parts.append(f"<details><summary>Settings of {text(run.name)}</summary>")
+        parts.append(f'<p class="text">{text(json.dumps(run.config, indent=2))}</p></details>')
     head = '<meta charset="utf-8"><meta name="viewport" content="width=device-width"><title>CR³ training report</title>'
-    return f'<!doctype html><html lang="en"><head>{head}<style>{STYLE}</style></head><body>{"".join(parts)}</body></html>\n'
+    body = "".join(parts)
+    return f'<!doctype html><html lang="en"><head>{head}<style>{STYLE}</style></head><body>{body}</body></html>\n'
 
 
 def main(argv: Sequence[str] | None = None) -> None:
