@@ -42,6 +42,7 @@ class Learner:
             self.reference = load_policy(settings.model, processor, freeze_vision).requires_grad_(False)
             self.reference.features = self.policy.features  # used only when both towers are frozen, and so are equal
             place(self.reference, device, dtype)
+        self.max_grad_norm = settings.max_grad_norm
         self.weights = [weight for weight in self.policy.parameters() if weight.requires_grad]
         self.optimizer = torch.optim.AdamW(self.weights, settings.lr, weight_decay=0.0, fused=True)
 
@@ -65,7 +66,7 @@ class Learner:
             loss = loss_of(index, self.policy([s.prompt for s in batch], [s.tokens for s in batch]))
             (loss * fsdp.world_size()).backward()  # FSDP averages over ranks, and the weights are made for a sum
             total += loss.detach()
-        norm = fsdp.whole(torch.nn.utils.clip_grad_norm_(self.weights, 1.0)).item()  # over all shards: ranks agree
+        norm = fsdp.whole(torch.nn.utils.clip_grad_norm_(self.weights, self.max_grad_norm)).item()  # over all shards: ranks agree
         if math.isfinite(norm):
             self.optimizer.param_groups[0]["lr"] = lr
             self.optimizer.step()

@@ -30,6 +30,7 @@ class Settings:
     max_new_tokens: int = flag(1024, "the longest completion")
     lr: float = flag(1e-6, "learning rate, which falls linearly to 0")
     clip: float = flag(0.2, "epsilon of Eq. 2")
+    max_grad_norm: float = flag(1.0, "gradients are clipped to this norm")
     beta: float = flag(0.0, "weight of the KL term of Eq. 2")
     format_weight: float = flag(1.0, "lambda of Eq. 3")
     updates_per_rollout: int = flag(1, "optimizer steps on each batch of completions")
