@@ -34,12 +34,14 @@ class Learner:
             settings.token_budget or 1024,
         )
         self.policy = load_policy(settings.model, processor, freeze_vision, settings.recompute == "on")
+        self.policy.temperature = settings.temperature
         if settings.lora_rank:
             lora.add_adapters(self.policy, self.policy.model.get_decoder().layers, settings.lora_rank, settings.seed)
         self.sampler = place(self.policy, device, dtype)  # `with learner.sampler() as policy:` lends an unsharded one
         self.reference: Policy | None = None
         if settings.beta and settings.method == "grpo" and not settings.lora_rank:
             self.reference = load_policy(settings.model, processor, freeze_vision).requires_grad_(False)
+            self.reference.temperature = settings.temperature
             self.reference.features = self.policy.features  # used only when both towers are frozen, and so are equal
             place(self.reference, device, dtype)
         self.max_grad_norm = settings.max_grad_norm

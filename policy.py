@@ -165,6 +165,7 @@ class Policy(nn.Module):
     def __init__(self, model: Any, processor: Processor, freeze_vision: bool = False, recompute: bool = False) -> None:
         super().__init__()
         self.model, self.processor, self.frozen_vision = model.eval(), processor, freeze_vision  # eval: no dropout
+        self.temperature = 1.0
         self.features: OrderedDict[bytes, Tensor] = OrderedDict()
         self.filler = processor.prompt([Image.new("RGB", (32, 32), "white")])  # for a rank with nothing to do
         stops = model.generation_config.eos_token_id  # the only thing read from it: its sampling is nearly greedy
@@ -238,7 +239,8 @@ class Policy(nn.Module):
 
     def log_probs(self, hidden: Tensor) -> Tensor:
         """[n, D] -> [n, vocabulary]. Sampling and training both end here, so they use one distribution."""
-        return self.model.lm_head(hidden).log_softmax(-1, dtype=torch.float32)
+        logits = self.model.lm_head(hidden).float()
+        return (logits if self.temperature == 1 else logits / self.temperature).log_softmax(-1)
 
     def run_row(self, groups: dict[Prompt, list[tuple[int, ...]]], attend: Attend | None = None) -> Tensor:
         """Hidden states [L, D] of one row without padding: a prompt, its completions, the next prompt, and so on."""

@@ -1,4 +1,4 @@
-"""The sampling loop: prompts in, token ids out. Temperature 1 and nothing else, or greedy."""
+"""The sampling loop: prompts in, token ids out. Greedy, or from the policy's whole distribution: no top-k or top-p."""
 
 import functools
 import time

@@ -28,6 +28,7 @@ class Settings:
     batch_size: int = flag(16, "questions a step, over all ranks")
     group_size: int = flag(8, "G, completions a question")
     max_new_tokens: int = flag(1024, "the longest completion")
+    temperature: float = flag(1.0, "of sampling, and so of the log-probs that are trained")
     lr: float = flag(1e-6, "learning rate, which falls linearly to 0")
     clip: float = flag(0.2, "epsilon of Eq. 2")
     max_grad_norm: float = flag(1.0, "gradients are clipped to this norm")
@@ -64,6 +65,8 @@ class Settings:
             least = 2 if name == "group_size" and self.method == "grpo" else MINIMUM.get(name, 0)
             if isinstance(value, int | float) and not least <= value < math.inf:
                 raise ValueError(f"{dashed(name)} is {value}: it must be at least {least}")
+        if 0 in (self.temperature, self.max_grad_norm):
+            raise ValueError("--temperature and --max-grad-norm must be above 0")
         if self.mirror and self.batch_size % 2:
             raise ValueError("--mirror makes pairs of questions: give an even --batch-size")
         if self.resume and self.overwrite:
