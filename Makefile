@@ -5,8 +5,8 @@ BIN := $(VENV)/bin
 SEED ?= 0
 OUT ?= runs/demo
 DEMO := --model HuggingFaceTB/SmolVLM-256M-Instruct --max-pixels 65536 --freeze-vision --mirror \
-	--format-warmup 10 --warmup-lr 4e-5 --lr 4e-6 --temperature 0.7 --steps 50 --batch-size 12 \
-	--max-new-tokens 24 --val-size 32 --eval-every 25
+	--format-warmup 10 --warmup-lr 4e-5 --lr 3e-6 --temperature 0.7 --steps 80 --batch-size 12 --group-size 16 \
+	--max-new-tokens 24 --val-size 32 --eval-every 40
 
 .PHONY: demo test lint
 

@@ -1,7 +1,7 @@
 """Save, resume and export. A folder gets its real name only once it is whole, so a crash leaves the last one good.
 
 DIR/checkpoints/step-N/ holds the trained weights and Adam's state (torch.distributed.checkpoint) and progress.json.
-Frozen weights are not saved: they come from --model again.
+Frozen weights come from --model again; so does the KL reference, unless a warm-up has changed it.
 """
 
 import json
@@ -15,25 +15,9 @@ from typing import Any
 
 import torch
 import torch.distributed.checkpoint as dcp
-from torch import Tensor, nn
+from torch import Tensor
 
 import fsdp
-
-
-def tensors(model: nn.Module, optimizer: torch.optim.Optimizer) -> dict[str, Tensor]:
-    """Everything that training changes, by name. Loading writes into these very tensors."""
-    state = {}
-    for name, weight in model.named_parameters():
-        if weight.requires_grad:
-            if not optimizer.state[weight]:  # Adam would create these at the weight's first gradient
-                optimizer.state[weight] = {
-                    "step": torch.zeros((), device=weight.device),
-                    "exp_avg": torch.zeros_like(weight),
-                    "exp_avg_sq": torch.zeros_like(weight),
-                }
-            state[name] = weight.detach()
-            state |= {f"{name}/{key}": value for key, value in optimizer.state[weight].items()}
-    return state
 
 
 def finished(folder: Path) -> list[Path]:
@@ -59,7 +43,7 @@ def publish(partial: Path, target: Path) -> None:
     shutil.rmtree(replaced, ignore_errors=True)
 
 
-def save(folder: Path, model: nn.Module, optimizer: torch.optim.Optimizer, progress: dict[str, Any], keep: int) -> None:
+def save(folder: Path, state: dict[str, Tensor], progress: dict[str, Any], keep: int) -> None:
     partial = folder / "partial"
 
     def finish() -> None:
@@ -71,7 +55,7 @@ def save(folder: Path, model: nn.Module, optimizer: torch.optim.Optimizer, progr
     fsdp.on_first_rank(lambda: shutil.rmtree(partial, ignore_errors=True))
     try:
         with warnings.catch_warnings(action="ignore", category=UserWarning):  # it warns when run as one process
-            dcp.save(tensors(model, optimizer), checkpoint_id=partial)
+            dcp.save(state, checkpoint_id=partial)
     except dcp.CheckpointException as error:
         shutil.rmtree(partial, ignore_errors=True)
         cause = next(iter(error.failures.values()))[0]
@@ -90,7 +74,7 @@ class DataOnly(pickle.Unpickler):
         "TensorStorageMetadata ChunkStorageMetadata _MEM_FORMAT_ENCODING",  # not the records of pickled objects
         "torch.distributed.checkpoint.filesystem": "_StorageInfo",
         "torch.serialization": "_get_layout",
-        "torch": "Size float32",
+        "torch": "Size float32 bfloat16",
         "pathlib": "PosixPath",
         "pathlib._local": "PosixPath",
     }
@@ -107,12 +91,12 @@ class Reader(dcp.FileSystemReader):
             return DataOnly(file).load()
 
 
-def load(path: Path, model: nn.Module, optimizer: torch.optim.Optimizer) -> dict[str, Any]:
-    """Restore weights and Adam's state, on any number of ranks, and return the progress that was saved with them."""
+def load(path: Path, state: dict[str, Tensor]) -> dict[str, Any]:
+    """Fill these tensors, on any number of ranks, and return the progress that was saved with them."""
     try:
         with warnings.catch_warnings(action="ignore", category=UserWarning):
             Reader(path).read_metadata()  # dcp.load would bury this error under another
-            dcp.load(tensors(model, optimizer), storage_reader=Reader(path))
+            dcp.load(state, storage_reader=Reader(path))
         return json.loads((path / "progress.json").read_text())
     except (dcp.CheckpointException, OSError, ValueError, EOFError, pickle.UnpicklingError) as error:
         cause = next(iter(error.failures.values()))[0] if isinstance(error, dcp.CheckpointException) else error

@@ -44,9 +44,31 @@ class Learner:
             self.reference.temperature = settings.temperature
             self.reference.features = self.policy.features  # used only when both towers are frozen, and so are equal
             place(self.reference, device, dtype)
-        self.max_grad_norm = settings.max_grad_norm
+        self.max_grad_norm, self.warms_up = settings.max_grad_norm, settings.format_warmup > 0
         self.weights = [weight for weight in self.policy.parameters() if weight.requires_grad]
         self.optimizer = torch.optim.AdamW(self.weights, settings.lr, weight_decay=0.0, fused=True)
+
+    @torch.no_grad()
+    def end_warmup(self) -> None:
+        """GRPO starts here: the KL term keeps the policy near this model, and Adam forgets the warm-up's gradients."""
+        self.optimizer.state.clear()
+        if self.reference:
+            for frozen, weight in zip(self.reference.parameters(), self.policy.parameters(), strict=True):
+                frozen.copy_(weight)
+
+    def state(self) -> dict[str, Tensor]:
+        """Everything that training changes, by name. Loading a checkpoint writes into these very tensors."""
+        state = {}
+        for name, weight in self.policy.named_parameters():
+            if weight.requires_grad:
+                if not self.optimizer.state[weight]:  # Adam would create these at the weight's first gradient
+                    moments = {key: torch.zeros_like(weight) for key in ("exp_avg", "exp_avg_sq")}
+                    self.optimizer.state[weight] = {"step": torch.zeros((), device=weight.device), **moments}
+                state[name] = weight.detach()
+                state |= {f"{name}/{key}": value for key, value in self.optimizer.state[weight].items()}
+                if self.warms_up and self.reference:
+                    state[f"{name}/reference"] = self.reference.get_parameter(name).detach()
+        return state
 
     def micro_batches(self, samples: Sequence[Sample]) -> list[list[Sample]]:
         """As many on every rank, since each sharded pass is a collective. Ranks with too few add weightless ones."""
@@ -68,7 +90,9 @@ class Learner:
             loss = loss_of(index, self.policy([s.prompt for s in batch], [s.tokens for s in batch]))
             (loss * fsdp.world_size()).backward()  # FSDP averages over ranks, and the weights are made for a sum
             total += loss.detach()
-        norm = fsdp.whole(torch.nn.utils.clip_grad_norm_(self.weights, self.max_grad_norm)).item()  # over all shards: ranks agree
+        norm = fsdp.whole(
+            torch.nn.utils.clip_grad_norm_(self.weights, self.max_grad_norm)
+        ).item()  # over all shards: ranks agree
         if math.isfinite(norm):
             self.optimizer.param_groups[0]["lr"] = lr
             self.optimizer.step()

@@ -33,16 +33,16 @@ class Cache:
         self.prompt_keys, self.prompt_values = keys, values  # a layer each: [Q, kv heads, P, d], padded on the right
         self.padding = torch.arange(keys[0].shape[2], device=lengths.device) >= lengths[:, None]  # [Q, P]
         self.group_size = group_size
-        self.rows = torch.arange(len(lengths) * group_size, device=lengths.device)  # [N]: prompt * G + sibling
-        self.keys = [k[:, :, :0].repeat_interleave(group_size, 0) for k in keys]  # a layer each: [N, kv heads, room, d]
-        self.values = [v[:, :, :0].repeat_interleave(group_size, 0) for v in values]
+        self.rows = torch.arange(len(lengths), device=lengths.device) * group_size  # [N]: prompt * G + sibling
+        self.keys = [k[:, :, :0] for k in keys]  # a layer each: [N, kv heads, room, d]
+        self.values = [v[:, :, :0] for v in values]
 
-    def resize(self, keep: Tensor, room: int) -> None:
-        """Keep these rows, with room for this many tokens. Until the next call, every shape is fixed."""
-        self.rows = self.rows[keep]
+    def resize(self, parents: Tensor, rows: Tensor, room: int) -> None:
+        """New rows that continue these old ones, with room for this many tokens. Shapes then stay fixed."""
+        self.rows = rows
         for store in (self.keys, self.values):
             for layer, old in enumerate(store):
-                store[layer] = F.pad(old.index_select(0, keep), (0, 0, 0, room - old.shape[2]))
+                store[layer] = F.pad(old.index_select(0, parents), (0, 0, 0, room - old.shape[2]))
 
     def attention_at(self, slot: Tensor) -> Attend:
         """The attention function for the token that goes into this slot."""
@@ -139,33 +139,37 @@ def rollout(
         uniform = torch.cat(draws, 1).to(device)  # [T, Q * G]
 
     hidden, cache = prefill(policy, prompts, group_size)
-    first = torch.tensor([[p.next_position] * len(p.positions) for p in prompts], device=device)
-    first = first.repeat_interleave(group_size, 0).T  # [axes, Q * G]: the position of each row's first token
+    logp, prefilled = policy.log_probs(hidden), started
+    first = torch.tensor([[p.next_position] * len(p.positions) for p in prompts], device=device).T  # [axes, Q]
     tokens = torch.zeros(longest, total, dtype=torch.long, device=device)
     logps, slots = torch.zeros(longest, total, device=device), torch.arange(longest, device=device)
-    lengths = limits.clone()  # shortened when a row stops
-    logp = policy.log_probs(hidden).repeat_interleave(group_size, 0)
-    if compile:  # one set of shapes and addresses for the whole rollout, so stopped rows are not dropped
-        cache.resize(cache.rows, longest)
-        for tensor in (*cache.keys, *cache.values, *cache.prompt_keys, *cache.prompt_values):
-            torch._dynamo.mark_static_address(tensor, guard=False)
-    step, stage_end, prefilled = compiled_step() if compile else decode_step, 0, started
+    lengths = limits.clone()  # shortened when a completion stops
+    live = torch.arange(total, device=device)  # the completions still being sampled
+    row_of, stage_end = live // group_size, 0  # each one's row in the cache and in logp
 
     for t in range(longest):
-        rows = cache.rows
-        token, logps[t, rows] = choose(logp, None if uniform is None else uniform[t, rows])
-        tokens[t, rows] = token
-        lengths[rows] = torch.where(torch.isin(token, stops), lengths[rows].clamp(max=t + 1), lengths[rows])
+        token, logps[t, live] = choose(logp[row_of], None if uniform is None else uniform[t, live])
+        tokens[t, live] = token
+        lengths[live] = torch.where(torch.isin(token, stops), lengths[live].clamp(max=t + 1), lengths[live])
         if t == stage_end:  # stages grow with t, so that resizing the cache costs a constant per token
-            running = (lengths[rows] > t + 1).nonzero()[:, 0]  # the only place that waits for the device
+            running = (lengths[live] > t + 1).nonzero()[:, 0]  # the only place that waits for the device
             prefilled = prefilled if t else time.perf_counter()
             if len(running) == 0:
                 break
             stage_end = min(t + max(MIN_STAGE[device.type], t // 16), longest - 1)
-            if not compile:
-                cache.resize(running, stage_end)
-                token = token[running]
-        logp = step(policy, cache, token, first[:, cache.rows] + t, slots[t : t + 1].clone())
+            if not compile:  # drop what has stopped. For a stage of one token, equal completions can share a row.
+                live, parent, token = live[running], row_of[running], token[running]
+                past = parent * logp.shape[1] + token if stage_end == t + 1 else live
+                kinds, row_of = past.unique(return_inverse=True)
+                one_each = torch.empty_like(kinds).scatter_(0, row_of, torch.arange(len(live), device=device))
+                cache.resize(parent[one_each], live[one_each], stage_end)
+            elif t == 0:  # one set of shapes and addresses for the whole rollout
+                cache.resize(row_of, live, longest)
+                row_of = live
+                for tensor in (*cache.keys, *cache.values, *cache.prompt_keys, *cache.prompt_values):
+                    torch._dynamo.mark_static_address(tensor, guard=False)
+        step, position = compiled_step() if compile else decode_step, first[:, cache.rows // group_size] + t
+        logp = step(policy, cache, tokens[t, cache.rows], position, slots[t : t + 1].clone())
 
     completions = [
         Completion(row[:length], row_logp[:length], cut_off=row[length - 1] not in policy.stops)

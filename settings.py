@@ -71,6 +71,8 @@ class Settings:
             raise ValueError("--mirror makes pairs of questions: give an even --batch-size")
         if self.resume and self.overwrite:
             raise ValueError("give --resume or --overwrite, not both")
+        if self.lora_rank and self.beta and self.format_warmup:
+            raise ValueError("with --lora-rank the KL reference cannot be warmed up: drop --beta or --format-warmup")
         if self.method == "sft" and self.format_warmup:
             raise ValueError("--method sft answers without tags: leave out --format-warmup")
 

@@ -247,11 +247,14 @@ def test_the_gradient_is_that_of_the_stock_forward(tiny, family, monkeypatch, re
 
 
 def test_sampling_and_training_share_a_temperature(tiny):
-    hot, cold = (learner_for(tiny("qwen"), "qwen", temperature=temperature).policy for temperature in (1.0, 0.7))
+    """So cold that completions begin alike, and share rows of the cache until they part."""
+    hot, cold = (learner_for(tiny("qwen"), "qwen", temperature=temperature).policy for temperature in (1.0, 0.2))
     [prompt], hidden = prompts_for(cold)[:1], torch.ones(1, 64, device=DEVICE)
-    [[completion]] = rollout(cold, [prompt], 5, seeds=[0])
-    assert completion.logp == approx(cold([prompt], [completion.tokens])[0].tolist(), abs=1e-4)
-    torch.testing.assert_close(cold.log_probs(hidden), (hot.log_probs(hidden) / 0.7).log_softmax(-1))
+    [group] = rollout(cold, [prompt], 6, group_size=12, seeds=[0])
+    assert len({c.tokens[0] for c in group}) < len({tuple(c.tokens) for c in group})
+    for completion in group:
+        assert completion.logp == approx(cold([prompt], [completion.tokens])[0].tolist(), abs=5e-4)
+    torch.testing.assert_close(cold.log_probs(hidden), (hot.log_probs(hidden) / 0.2).log_softmax(-1))
 
 
 def test_greedy_rollouts_equal_generate_alone_and_in_a_batch(tiny, family, policy):

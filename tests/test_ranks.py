@@ -133,7 +133,7 @@ def test_ranks_sample_differently_from_one_prompt(tiny, tmp_path):
     ("family", "count", "more"),
     [
         ("qwen", 2, "--beta 0.04"),
-        ("internvl", 2, "--lora-rank 2 --beta 0.04"),
+        ("internvl", 2, "--lora-rank 2"),
         ("smolvlm", 1, ""),
         ("smolvlm", 2, "--freeze-vision"),
     ],
@@ -205,12 +205,10 @@ def overflow_on_one_rank(model):
         learner = Learner(Settings(model), Processor(model), device)
         prompt = learner.policy.filler
         assert not train.grpo_update(learner, Settings(""), [Sample(prompt, [40], 1.0, 1.0)], lr=0.01)["skipped"]
-        before = {
-            name: fsdp.whole(t).clone() for name, t in checkpoint.tensors(learner.policy, learner.optimizer).items()
-        }
+        before = {name: fsdp.whole(t).clone() for name, t in learner.state().items()}
         advantage = float("inf") if fsdp.rank() == 1 else 1.0
         assert train.grpo_update(learner, Settings(""), [Sample(prompt, [40], 1.0, advantage)], lr=0.01)["skipped"]
-        for name, tensor in checkpoint.tensors(learner.policy, learner.optimizer).items():
+        for name, tensor in learner.state().items():
             assert torch.equal(fsdp.whole(tensor), before[name])
         assert not train.grpo_update(learner, Settings(""), [Sample(prompt, [41], 1.0, 1.0)], lr=0.01)["skipped"]
 

@@ -56,8 +56,8 @@ def signal_after(step, number, argv):
     [
         ("qwen", 1, signal.SIGINT, 4, "--beta 0.1 --updates-per-rollout 2"),
         ("smolvlm", 1, signal.SIGTERM, 3, "--freeze-vision --mirror"),  # a validation is due after step 3
-        ("internvl", 2, signal.SIGTERM, 4, ""),
-        ("qwen", 2, signal.SIGTERM, 5, "--lora-rank 2 --beta 0.1"),
+        ("internvl", 2, signal.SIGTERM, 4, "--beta 0.1 --dtype bf16"),
+        ("qwen", 2, signal.SIGTERM, 5, "--lora-rank 2 --beta 0.1 --format-warmup 0"),
     ],
 )
 def test_a_signal_saves_and_the_resumed_run_is_bit_for_bit_the_same(

@@ -241,6 +241,11 @@ def test_the_reference_stays_the_model_that_training_started_from(tiny, more):
     assert Learner(Settings(settings.model), learner.policy.processor, DEVICE).reference is None
 
 
+def test_after_a_warm_up_the_reference_is_the_warmed_up_model(run):
+    first, second = [line["loss"] for line in history(run("--format-warmup 3 --beta 1")) if "reward" in line][:2]
+    assert first == approx(0, abs=1e-6) and second > 1e-3  # with one update a rollout, the loss is the KL term
+
+
 def test_lora_changes_only_the_decoders_matrices_by_its_rank(run, tiny):
     before, after = weights(tiny("qwen")), weights(run("--lora-rank 2 --lr 1e-2") / "model")
     ranks = {
