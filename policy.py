@@ -66,7 +66,8 @@ class Processor:
         # A model exported by train.py remembers the image size it was trained on.
         self.max_pixels: int = max_pixels or getattr(self.config, "cr3_max_pixels", DEFAULT_MAX_PIXELS)
         self.image_tokens = bound_images(self.stock, self.config, self.max_pixels)
-        self.control_tokens = [token for token in self.tokenizer.get_added_vocab() if len(token.strip()) > 1]
+        added = set(self.tokenizer.get_added_vocab()) - {"<think>", "</think>", "<answer>", "</answer>"}
+        self.control_tokens = sorted(token for token in added if len(token.strip()) > 1)
 
     def picture(self, image: Image.Image) -> Picture:
         digest = hashlib.sha256(f"{image.size}".encode() + image.tobytes()).digest()

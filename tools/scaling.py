@@ -63,6 +63,5 @@ if __name__ == "__main__":
             )
             outside = seconds - sum(step["step_s"] for step in steps)
             peaks = ", ".join(f"{step['peak_gb']:.2f}" for step in steps[19::60] or steps[-1:])
-            print(
-                f"{case:16} step {median(s['step_s'] for s in steps[1:]):.2f} s, start and end {outside:.1f} s, peak {peaks} GB"
-            )
+            typical = median(step["step_s"] for step in steps[1:])
+            print(f"{case:16} step {typical:.2f} s, start and end {outside:.1f} s, peak {peaks} GB")
