@@ -5,13 +5,13 @@ BIN := $(VENV)/bin
 SEED ?= 0
 OUT ?= runs/demo
 DEMO := --model HuggingFaceTB/SmolVLM-256M-Instruct --max-pixels 65536 --freeze-vision --mirror \
-	--format-warmup 10 --warmup-lr 4e-5 --lr 3e-6 --temperature 0.7 --steps 80 --batch-size 12 --group-size 16 \
-	--max-new-tokens 24 --val-size 32 --eval-every 40
+	--format-warmup 10 --warmup-lr 4e-5 --lr 3e-6 --temperature 0.7 --steps 70 --batch-size 12 --group-size 16 \
+	--max-new-tokens 24 --val-size 24 --eval-every 35
 
 .PHONY: demo test lint
 
 demo: $(VENV)/.cr3-run
-	@echo "Training SmolVLM-256M on drawn scenes: about 15 minutes on 2 CPU cores, after a 0.5 GB download."
+	@echo "Training SmolVLM-256M on drawn scenes: about 20 minutes on 2 CPU cores, after a 0.5 GB download."
 	@echo "Ctrl-C saves, and make demo continues. To start again, delete $(OUT)."
 	$(BIN)/python scenes.py $(OUT)/scenes
 	$(BIN)/python train.py $(DEMO) --data $(OUT)/scenes/triplets.jsonl --seed $(SEED) --out $(OUT) --resume

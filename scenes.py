@@ -14,8 +14,8 @@ from pathlib import Path
 
 from PIL import Image, ImageDraw
 
-COLOURS = {"red": "#e01818", "green": "#10a020", "blue": "#1840e8", "yellow": "#f8dc00", "black": "#101010"}
-SHAPES = ("circle", "square", "triangle", "star")
+COLOURS = {"red": "#e01818", "green": "#10a020", "blue": "#1840e8"}
+SHAPES = ("circle", "square", "triangle", "star", "diamond", "hexagon")
 SIZE = 256
 
 Scene = tuple[str, str, str, str]  # the left colour and shape, then the right ones
@@ -49,8 +49,8 @@ def outline(shape: str) -> list[tuple[float, float]]:
     if shape == "star":
         radii = [1.1, 0.45] * 5
         return [(r * math.sin(i * math.pi / 5), -r * math.cos(i * math.pi / 5)) for i, r in enumerate(radii)]
-    turn = [i * math.tau / 72 for i in range(72)]
-    return [(math.cos(t), math.sin(t)) for t in turn]
+    corners = {"diamond": 4, "hexagon": 6, "circle": 72}[shape]
+    return [(math.cos(i * math.tau / corners), math.sin(i * math.tau / corners)) for i in range(corners)]
 
 
 def draw(scene: Scene, rng: random.Random) -> Image.Image:
@@ -63,7 +63,7 @@ def draw(scene: Scene, rng: random.Random) -> Image.Image:
 
 
 def write_scenes(folder: Path, count: int | None = None, seed: int = 0) -> Path:
-    """Draw `count` triplets, or as many as there are scenes for (about 100). Returns the triplet file."""
+    """Draw `count` triplets, or as many as there are scenes for (about 80). Returns the triplet file."""
     rng = random.Random(seed)
     scenes = [
         (c[0], s[0], c[1], s[1]) for c in itertools.permutations(COLOURS, 2) for s in itertools.permutations(SHAPES, 2)
@@ -90,7 +90,7 @@ def write_scenes(folder: Path, count: int | None = None, seed: int = 0) -> Path:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folder", type=Path, help="where to write triplets.jsonl and images/")
-    parser.add_argument("--count", type=int, help="triplets to draw (default: all, about 100)")
+    parser.add_argument("--count", type=int, help="triplets to draw (default: all, about 80)")
     parser.add_argument("--seed", type=int, default=0, help="which triplets (default: 0)")
     arguments = parser.parse_args()
     print(write_scenes(arguments.folder, arguments.count, arguments.seed))

@@ -147,7 +147,7 @@ def test_copies_of_an_image_are_found_by_content(records, tmp_path):
 def test_scenes_are_seeded_never_repeat_and_show_their_captions(tmp_path):
     records = lines(scenes.write_scenes(tmp_path / "a"))
     assert records == lines(scenes.write_scenes(tmp_path / "b")) != lines(scenes.write_scenes(tmp_path / "c", seed=1))
-    assert len({record[key] for record in records for key in ("caption", "neg_caption")}) == 2 * len(records) > 150
+    assert len({record[key] for record in records for key in ("caption", "neg_caption")}) == 2 * len(records) > 120
     for record in records:
         one, other = record["caption"].split(), record["neg_caption"].split()
         changed = sum(a != b for a, b in zip(one, other, strict=True))
