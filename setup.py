@@ -33,4 +33,5 @@ class BuildPackage(build_py):
         return [*map(str, FILES), "requirements.txt"]
 
 
-setup(packages=["cr3"], package_dir={"cr3": "."}, cmdclass={"build_py": BuildPackage})
+if __name__ == "__main__":
+    setup(packages=["cr3"], package_dir={"cr3": "."}, cmdclass={"build_py": BuildPackage})
