@@ -176,7 +176,8 @@ def place(
     )
     # Block by block, so that only one is ever whole in fp32. The root keeps the embeddings and the head, which may be
     # one tied weight; it reshards too, or a forward pass without a backward would leave stale weights gathered.
-    for unit in [*blocks, model]:
+    units: list[nn.Module] = [*blocks, model]
+    for unit in units:
         cast(unit, device, dtype)
         if any(parameter not in replicated for parameter in unit.parameters()):
             fully_shard(

@@ -84,7 +84,8 @@ class Processor:
         pictures = [self.picture(part) for part in parts if not isinstance(part, str)]
         content = [{"type": "text", "text": self.escape(p)} if isinstance(p, str) else {"type": "image"} for p in parts]
         text = self.stock.apply_chat_template([{"role": "user", "content": content}], add_generation_prompt=True)
-        ids, waiting = [], iter(pictures)
+        ids: list[int] = []
+        waiting = iter(pictures)
         for token in self.tokenizer.encode(text):
             ids += next(waiting).ids if token == self.config.image_token_id else [token]
         return Prompt(torch.tensor(ids), self.positions(ids, pictures), pictures)

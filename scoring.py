@@ -72,8 +72,8 @@ def read_option(reply: str, options: Mapping[str, str]) -> str | None:
     )
     if stated:
         return "".join(stated[-1]).upper()
-    for label, option in options.items():  # an option quoted after its label may itself hold letters: "B. 600 C. E."
-        text = re.sub(rf"(\b{label}[.):] *){re.escape(option.strip())}", r"\1 ", text)
+    for letter, option in options.items():  # an option quoted after its label may itself hold letters: "B. 600 C. E."
+        text = re.sub(rf"(\b{letter}[.):] *){re.escape(option.strip())}", r"\1 ", text)
     listed = re.findall(rf"(?:^|(?<=\s))\(?({letters})[.):](?:\s|$)|\(((?i:{letters}))\)", text)
     leading = re.match(rf"(?i)(?:option )?\(?({letters})(?:[.):](?:\s|$)|\n|\.(?=\w\w))", text)
     if leading and {"".join(match).upper() for match in listed} <= {leading[1].upper()}:

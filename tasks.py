@@ -245,7 +245,10 @@ def parse_row(record: Any, folder: Path, source: str) -> Row:
     name = str(record.get("id") or re.split(r"[: ]", source)[-1])
     if is_question:
         images = record["images"] if isinstance(record["images"], list) else [record["images"]]
-        parts = (*(path("images", image) for image in images), text("prompt", record["prompt"]))
+        parts: tuple[str | Picture, ...] = (
+            *(path("images", image) for image in images),
+            text("prompt", record["prompt"]),
+        )
         answer = text("answer", record["answer"])
         if re.search(r"</?(think|answer)>", answer):
             raise ValueError('"answer" holds a <think> or <answer> tag; give the bare answer')

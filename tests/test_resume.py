@@ -31,7 +31,7 @@ from helpers import (
     wait_for,
 )
 
-LONG = "--steps 7 --format-warmup 1 --resume"
+LONG = "--val-size 7 --steps 7 --format-warmup 1 --resume"
 
 
 def logged(run):

@@ -77,7 +77,9 @@ def commands(args: argparse.Namespace, train_flags: list[str], variant: str, nam
 
 def table(args: argparse.Namespace, plan: dict[str, list[str]]) -> str:
     published = json.loads((Path(__file__).parent / "paper.json").read_text())
-    paper = next((figures for model, figures in published.items() if model.lower() in args.model.lower()), {})
+    paper: dict[str, dict[str, str]] = next(
+        (figures for model, figures in published.items() if model.lower() in args.model.lower()), {}
+    )
     lines = [
         f"| benchmark | variant | ours | the paper's | score, 95% interval | less {args.against}, paired |",
         "|---" * 6 + "|",
