@@ -7,6 +7,7 @@ image, and keep position offsets from one batch to the next.
 
 import hashlib
 import itertools
+import logging
 import math
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
@@ -121,6 +122,7 @@ def load_config(name: str) -> Any:
     """The model's config, or one line that says why it cannot be used."""
     if (Path(name) / "model" / "config.json").exists():
         raise ValueError(f"{name} is a run folder: give its trained model, {Path(name) / 'model'}")
+    logging.getLogger("huggingface_hub.utils._http").setLevel(logging.ERROR)  # two lines for each retry
     try:
         family = transformers.PreTrainedConfig.get_config_dict(name)[0].get("model_type")
     except Exception as error:  # the hub client's errors have no common base

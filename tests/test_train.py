@@ -168,6 +168,12 @@ def test_an_unsupported_model_gets_one_line(run, tmp_path, kind, message):
     assert "\n" not in str(stop.value)
 
 
+def test_a_wrong_model_name_gets_one_line(run, tmp_path):
+    with pytest.raises(SystemExit, match="cannot load .*check the name") as stop:
+        run(model=tmp_path / "no/such/model")
+    assert "\n" not in str(stop.value)
+
+
 def test_a_run_is_not_overwritten_or_resumed_as_another(run, scene_file, tmp_path):
     folder = run("--resume")  # with nothing to resume, it starts
     before = history(folder)
