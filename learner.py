@@ -29,10 +29,8 @@ class Sample:
 class Learner:
     def __init__(self, settings: Settings, processor: Processor, device: torch.device) -> None:
         dtype = torch.bfloat16 if settings.dtype == "bf16" else torch.float32
-        freeze_vision, self.token_budget = (
-            settings.freeze_vision or settings.lora_rank > 0,
-            settings.token_budget or 1024,
-        )
+        freeze_vision = settings.freeze_vision or settings.lora_rank > 0
+        self.token_budget = settings.token_budget or 1024
         self.policy = load_policy(settings.model, processor, freeze_vision, settings.recompute == "on")
         self.policy.temperature = settings.temperature
         if settings.lora_rank:
@@ -90,9 +88,8 @@ class Learner:
             loss = loss_of(index, self.policy([s.prompt for s in batch], [s.tokens for s in batch]))
             (loss * fsdp.world_size()).backward()  # FSDP averages over ranks, and the weights are made for a sum
             total += loss.detach()
-        norm = fsdp.whole(
-            torch.nn.utils.clip_grad_norm_(self.weights, self.max_grad_norm)
-        ).item()  # over all shards: ranks agree
+        # The norm is taken over all shards, so the ranks agree on whether to skip the step.
+        norm = fsdp.whole(torch.nn.utils.clip_grad_norm_(self.weights, self.max_grad_norm)).item()
         if math.isfinite(norm):
             self.optimizer.param_groups[0]["lr"] = lr
             self.optimizer.step()

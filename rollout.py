@@ -152,7 +152,7 @@ def rollout(
         tokens[t, live] = token
         lengths[live] = torch.where(torch.isin(token, stops), lengths[live].clamp(max=t + 1), lengths[live])
         if t == stage_end:  # stages grow with t, so that resizing the cache costs a constant per token
-            running = (lengths[live] > t + 1).nonzero()[:, 0]  # the only place that waits for the device
+            running = (lengths[live] > t + 1).nonzero()[:, 0]  # only a stage's end waits for the device
             prefilled = prefilled if t else time.perf_counter()
             if len(running) == 0:
                 break
