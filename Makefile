@@ -11,7 +11,7 @@ DEMO := --model HuggingFaceTB/SmolVLM-256M-Instruct --max-pixels 65536 --freeze-
 .PHONY: demo test lint
 
 demo: $(VENV)/.cr3-run
-	@echo "Training SmolVLM-256M on drawn scenes: about 20 minutes on 2 CPU cores, after a 0.5 GB download."
+	@echo "Training SmolVLM-256M on drawn scenes: about 25 minutes of CPU time, after a 0.5 GB download."
 	@echo "Ctrl-C saves, and make demo continues. To start again, delete $(OUT)."
 	$(BIN)/python scenes.py $(OUT)/scenes
 	$(BIN)/python train.py $(DEMO) --data $(OUT)/scenes/triplets.jsonl --seed $(SEED) --out $(OUT) --resume
