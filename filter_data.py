@@ -168,15 +168,20 @@ def filter_shard(
             shutil.copyfile(getattr(rows[i], key), args.out / records[i][key])
 
 
-def gather(value: int) -> list[int]:
-    values = [value] * RANKS
-    if RANKS > 1:
-        import torch.distributed as dist
+@functools.cache
+def store() -> Any:
+    """torchrun's key-value store. A process group would add threads that can abort a rank as it exits."""
+    import torch.distributed as dist
 
-        if not dist.is_initialized():
-            dist.init_process_group("gloo", timeout=timedelta(hours=6))  # as long as one shard may take
-        dist.all_gather_object(values, value)
-    return values
+    return next(dist.rendezvous("env://", timeout=timedelta(hours=6)))[0]  # as long as one shard may take
+
+
+def gather(name: str, value: int) -> list[int]:
+    """Every rank's value. What a failed attempt left under a name is still true after torchrun restarts it."""
+    if RANKS == 1:
+        return [value]
+    store().set(f"{name}/{RANK}", str(value))
+    return [int(store().get(f"{name}/{rank}")) for rank in range(RANKS)]
 
 
 def sample_of(shard: Shard, count: int, quota: int, seed: int) -> list[int]:
@@ -196,7 +201,7 @@ def filter_all(shards: Sequence[Shard], args: argparse.Namespace) -> Iterator[tu
                 file = scores_file(turn[RANK], args)
                 entries = None if file.exists() else turn[RANK].open(scratch)
                 records = json.loads(file.read_bytes())["records"] if entries is None else [{} for _ in entries]
-            counts = gather(len(records))
+            counts = gather(f"counts/{RANKS}/{start}", len(records))
             quotas = [max(0, min(count, left - sum(counts[:rank]))) for rank, count in enumerate(counts)]
             if quotas[RANK]:
                 wanted = sample_of(turn[RANK], len(records), quotas[RANK], args.seed)
@@ -211,7 +216,7 @@ def filter_all(shards: Sequence[Shard], args: argparse.Namespace) -> Iterator[tu
             bar.update(sum(quotas))
             if (left := left - sum(quotas)) == 0:
                 break
-    gather(0)  # every rank's scores are on the disk
+    gather(f"finished/{RANKS}", 0)  # every rank's scores are on the disk
 
 
 def summarise(used: Sequence[tuple[Shard, int]], args: argparse.Namespace) -> None:
