@@ -163,6 +163,17 @@ def bound_images(processor: Any, config: Any, max_pixels: int) -> int:
     return max_pixels // token_side**2
 
 
+class ThinLinear(nn.Linear):
+    """For the few rows of a decode step, a CPU computes W @ x.T up to twice as fast as x @ W.T."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        rows = x.flatten(0, -2)
+        if not x.is_cpu or torch.is_grad_enabled() or not 6 < len(rows) <= 64:
+            return super().forward(x)
+        y = (self.weight @ rows.T).T.contiguous().unflatten(0, x.shape[:-1])
+        return y if self.bias is None else y + self.bias
+
+
 class Policy(nn.Module):
     """The model behind one forward(), which is what FSDP wraps."""
 
@@ -179,6 +190,9 @@ class Policy(nn.Module):
         assert model.get_decoder().config._attn_implementation == "cr3"
         if getattr(rotary := model.get_decoder().rotary_emb, "rope_type", "") == "dynamic":
             rotary.rope_type = "default"  # equal within the context, which we never pass; its check stalls every token
+        for layer in (*model.get_decoder().modules(), model.lm_head):
+            if type(layer) is nn.Linear:
+                layer.__class__ = ThinLinear
         if recompute:
             model.activation_checkpointing_enable()
             for block in self.blocks():

@@ -24,42 +24,52 @@ class Completion:
 
 
 class Cache:
-    """Keys and values for decoding: one copy of each prompt's, shared by its G rows, and each row's own.
+    """Keys and values for decoding: one copy of each prompt's, shared by its rows, and each row's own.
 
-    Q counts prompts and N the rows still running. Keys are fp32: Qwen's attention scores are too large for bf16.
+    Q counts prompts and N rows. Keys are fp32: Qwen's attention scores are too large for bf16.
     """
 
-    def __init__(self, keys: list[Tensor], values: list[Tensor], lengths: Tensor, group_size: int) -> None:
+    def __init__(self, keys: list[Tensor], values: list[Tensor], lengths: Tensor) -> None:
         self.prompt_keys, self.prompt_values = keys, values  # a layer each: [Q, kv heads, P, d], padded on the right
         self.padding = torch.arange(keys[0].shape[2], device=lengths.device) >= lengths[:, None]  # [Q, P]
-        self.group_size = group_size
-        self.rows = torch.arange(len(lengths), device=lengths.device) * group_size  # [N]: prompt * G + sibling
+        self.prompt = torch.arange(len(lengths), device=lengths.device)  # [N]: each row's prompt, in rising order
         self.keys = [k[:, :, :0] for k in keys]  # a layer each: [N, kv heads, room, d]
         self.values = [v[:, :, :0] for v in values]
 
-    def resize(self, parents: Tensor, rows: Tensor, room: int) -> None:
-        """New rows that continue these old ones, with room for this many tokens. Shapes then stay fixed."""
-        self.rows = rows
+    def branch(self, parents: Tensor, kinds: Tensor, room: int) -> Tensor:
+        """Give each kind of completion one row, which continues its parent row. Returns each completion's row.
+
+        Shapes then stay fixed until the rows hold `room` tokens.
+        """
+        kinds, row_of = kinds.unique(return_inverse=True)
+        parents = torch.empty_like(kinds).scatter_(0, row_of, parents)
+        self.prompt = self.prompt[parents]
+        self.sibling = torch.arange(len(kinds), device=kinds.device) - torch.searchsorted(self.prompt, self.prompt)
+        self.most_siblings = int(self.sibling.max()) + 1
         for store in (self.keys, self.values):
             for layer, old in enumerate(store):
                 store[layer] = F.pad(old.index_select(0, parents), (0, 0, 0, room - old.shape[2]))
+        return row_of
+
+    def pin(self) -> None:
+        """Promise torch.compile that these tensors stay where they are, so that a CUDA graph need not copy them."""
+        for tensor in (*self.keys, *self.values, *self.prompt_keys, *self.prompt_values):
+            torch._dynamo.mark_static_address(tensor, guard=False)
 
     def attention_at(self, slot: Tensor) -> Attend:
         """The attention function for the token that goes into this slot."""
-        prompt, sibling = self.rows // self.group_size, self.rows % self.group_size
         future = torch.arange(self.keys[0].shape[2], device=slot.device) > slot
-        unseen = torch.cat([self.padding[prompt], future.expand(len(prompt), -1)], 1)[:, None, None]
-        return functools.partial(self.attend, slot, prompt, sibling, unseen)
+        unseen = torch.cat([self.padding[self.prompt], future.expand(len(self.prompt), -1)], 1)[:, None, None]
+        return functools.partial(self.attend, slot, unseen)
 
     def attend(
-        self, slot: Tensor, prompt: Tensor, sibling: Tensor, unseen: Tensor,
-        layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float,
-    ) -> Tensor:  # fmt: skip
+        self, slot: Tensor, unseen: Tensor, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float
+    ) -> Tensor:
         def times_prompt(x: Tensor, shared: Tensor) -> Tensor:
             """x[n] @ shared[prompt[n]] without copying `shared`: a prompt's rows are stacked into one matrix."""
-            stacked = x.new_zeros(*shared.shape[:2], self.group_size, *x.shape[2:])
-            stacked[prompt, :, sibling] = x
-            return (stacked.flatten(2, 3) @ shared).unflatten(2, (self.group_size, -1))[prompt, :, sibling]
+            stacked = x.new_zeros(*shared.shape[:2], self.most_siblings, *x.shape[2:])
+            stacked[self.prompt, :, self.sibling] = x
+            return (stacked.flatten(2, 3) @ shared).unflatten(2, (self.most_siblings, -1))[self.prompt, :, self.sibling]
 
         keys = self.keys[layer].index_copy_(2, slot, key.float())
         values = self.values[layer].index_copy_(2, slot, value)
@@ -70,7 +80,7 @@ class Cache:
         return (times_prompt(on_prompt, self.prompt_values[layer]) + on_own @ values).reshape(query.shape)
 
 
-def prefill(policy: Policy, prompts: Sequence[Prompt], group_size: int) -> tuple[Tensor, Cache]:
+def prefill(policy: Policy, prompts: Sequence[Prompt]) -> tuple[Tensor, Cache]:
     """Run each prompt once. Returns their last hidden states [Q, D], and the cache."""
     keys: dict[int, list[Tensor]] = {}
     values: dict[int, list[Tensor]] = {}
@@ -93,17 +103,15 @@ def prefill(policy: Policy, prompts: Sequence[Prompt], group_size: int) -> tuple
         hidden = policy.run_row({prompt: [] for prompt in row}, functools.partial(record, lengths))
         last.append(hidden[torch.tensor(lengths).cumsum(0) - 1])
     all_lengths = torch.tensor([len(prompt) for prompt in prompts], device=policy.device)
-    return torch.cat(last), Cache(stack(keys), stack(values), all_lengths, group_size)
+    return torch.cat(last), Cache(stack(keys), stack(values), all_lengths)
 
 
-def choose(logp: Tensor, uniform: Tensor | None) -> tuple[Tensor, Tensor]:
-    """A token for each row of logp [N, vocabulary], and its log-prob. Inverting the CDF takes one random number."""
+def choose(logp: Tensor, uniform: Tensor | None) -> Tensor:
+    """Tokens [N, G] from logp [N, vocabulary], by inverting its CDF at G random numbers; without any, the likeliest."""
     if uniform is None:
-        token = logp.argmax(-1, keepdim=True)
-    else:
-        cdf = logp.exp().cumsum(-1)
-        token = torch.searchsorted(cdf, uniform[:, None] * cdf[:, -1:], right=True).clamp(max=logp.shape[1] - 1)
-    return token[:, 0], logp.gather(1, token)[:, 0]
+        return logp.argmax(-1, keepdim=True)
+    cdf = logp.exp().cumsum(-1)
+    return torch.searchsorted(cdf, uniform * cdf[:, -1:], right=True).clamp(max=logp.shape[1] - 1)
 
 
 def decode_step(policy: Policy, cache: Cache, token: Tensor, position: Tensor, slot: Tensor) -> Tensor:
@@ -136,9 +144,9 @@ def rollout(
     uniform = None
     if seeds is not None:
         draws = [torch.rand(longest, group_size, generator=torch.Generator().manual_seed(seed)) for seed in seeds]
-        uniform = torch.cat(draws, 1).to(device)  # [T, Q * G]
+        uniform = torch.stack(draws, 1).to(device)  # [T, Q, G]
 
-    hidden, cache = prefill(policy, prompts, group_size)
+    hidden, cache = prefill(policy, prompts)
     logp, prefilled = policy.log_probs(hidden), started
     first = torch.tensor([[p.next_position] * len(p.positions) for p in prompts], device=device).T  # [axes, Q]
     tokens = torch.zeros(longest, total, dtype=torch.long, device=device)
@@ -146,30 +154,30 @@ def rollout(
     lengths = limits.clone()  # shortened when a completion stops
     live = torch.arange(total, device=device)  # the completions still being sampled
     row_of, stage_end = live // group_size, 0  # each one's row in the cache and in logp
+    step = compiled_step() if compile else decode_step
 
     for t in range(longest):
-        token, logps[t, live] = choose(logp[row_of], None if uniform is None else uniform[t, live])
-        tokens[t, live] = token
+        drawn = choose(logp, None if uniform is None else uniform[t, cache.prompt]).expand(-1, group_size)
+        token = tokens[t, live] = drawn[row_of, live % group_size]
+        logps[t, live] = logp[row_of, token]
         lengths[live] = torch.where(torch.isin(token, stops), lengths[live].clamp(max=t + 1), lengths[live])
-        if t == stage_end:  # stages grow with t, so that resizing the cache costs a constant per token
-            running = (lengths[live] > t + 1).nonzero()[:, 0]  # only a stage's end waits for the device
+
+        if t == stage_end:  # the only place that waits for the device
+            running = (lengths[live] > t + 1).nonzero()[:, 0]
             prefilled = prefilled if t else time.perf_counter()
             if len(running) == 0:
                 break
+            # Stages grow with t, so that copying the cache costs a constant per token.
             stage_end = min(t + max(MIN_STAGE[device.type], t // 16), longest - 1)
             if not compile:  # drop what has stopped. For a stage of one token, equal completions can share a row.
-                live, parent, token = live[running], row_of[running], token[running]
-                past = parent * logp.shape[1] + token if stage_end == t + 1 else live
-                kinds, row_of = past.unique(return_inverse=True)
-                one_each = torch.empty_like(kinds).scatter_(0, row_of, torch.arange(len(live), device=device))
-                cache.resize(parent[one_each], live[one_each], stage_end)
+                live, row_of, token = live[running], row_of[running], token[running]
+                row_of = cache.branch(row_of, row_of * logp.shape[1] + token if stage_end == t + 1 else live, stage_end)
             elif t == 0:  # one set of shapes and addresses for the whole rollout
-                cache.resize(row_of, live, longest)
-                row_of = live
-                for tensor in (*cache.keys, *cache.values, *cache.prompt_keys, *cache.prompt_values):
-                    torch._dynamo.mark_static_address(tensor, guard=False)
-        step, position = compiled_step() if compile else decode_step, first[:, cache.rows // group_size] + t
-        logp = step(policy, cache, tokens[t, cache.rows], position, slots[t : t + 1].clone())
+                row_of = cache.branch(row_of, live, longest)
+                cache.pin()
+
+        last = torch.empty_like(cache.prompt).scatter_(0, row_of, token)
+        logp = step(policy, cache, last, first[:, cache.prompt] + t, slots[t : t + 1].clone())
 
     completions = [
         Completion(row[:length], row_logp[:length], cut_off=row[length - 1] not in policy.stops)
