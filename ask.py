@@ -44,11 +44,10 @@ def main(argv: Sequence[str] | None = None) -> None:
         from rollout import rollout
 
         transformers.logging.disable_progress_bar()
-        policy = load_policy(args.model, Processor(args.model)).requires_grad_(False)
+        policy = load_policy(args.model, Processor(args.model))
     except (ValueError, OSError) as error:
         sys.exit(f"error: {error}")
-    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    fsdp.cast(policy, device, torch.bfloat16 if fsdp.has_bf16(device) else torch.float32)
+    policy = fsdp.for_inference(policy, torch.device("cuda" if torch.cuda.is_available() else "cpu"))
     [[completion]] = rollout(policy, [policy.processor.prompt(content)], max(1, args.max_new_tokens))
     reply = policy.text(completion.tokens).strip()
     print("".join(part if isinstance(part, str) else f"[{part!s}]\n" for part in question.parts), reply, sep="\n\n")

@@ -109,11 +109,10 @@ def saved_replies(folder: Path) -> dict[str, str]:
     return {record["key"]: record["reply"] for record in records if isinstance(record, dict)}  # not a torn line
 
 
-def ask_model(args: argparse.Namespace) -> None:
+def ask_model(args: argparse.Namespace, results: Results) -> None:
     loaded = {name: benchmarks.load(kind(name), path, args.limit) for name, path in args.benchmark}
 
-    import torch  # here, so that --help, --score and a missing file need not wait for it
-    import transformers
+    import transformers  # here, so that --help, --score and a missing file need not wait for it
 
     import fsdp
     from policy import Processor, load_policy
@@ -123,8 +122,7 @@ def ask_model(args: argparse.Namespace) -> None:
     with fsdp.ranks() as device:
         processor = Processor(args.model, args.max_pixels)
         fsdp.on_first_rank(lambda: claim_folder(args, processor.max_pixels))
-        policy = load_policy(args.model, processor, freeze_vision=True).requires_grad_(False)  # whole on each rank
-        fsdp.cast(policy, device, torch.bfloat16 if fsdp.has_bf16(device) else torch.float32)
+        policy = fsdp.for_inference(load_policy(args.model, processor, freeze_vision=True), device)
 
         def prompt(question: tasks.Question) -> Any:
             try:
@@ -156,34 +154,36 @@ def ask_model(args: argparse.Namespace) -> None:
                 known |= part
             if fsdp.rank() == 0:
                 benchmarks.write_predictions(args.out / f"{name}.tsv", items, [known[k] for k in keys])
-                report(args, name, items, [known[k] for k in keys])
+                report(args, results, name, items, [known[k] for k in keys])
 
 
-def report(args: argparse.Namespace, name: str, items: Sequence[Item], replies: Sequence[str]) -> None:
-    """Print a benchmark's scores, and add them to results.json."""
+def report(
+    args: argparse.Namespace, results: Results, name: str, items: Sequence[Item], replies: Sequence[str]
+) -> None:
+    """Print a benchmark's scores, and add them to the results and their file."""
     scores = scoring.score(kind(name), items, replies, args.bare_word)
     print(f"\n{name}: {scores['score']:.2f} (95% interval {scores['score_low']:.2f} to {scores['score_high']:.2f})")
     for metric, value in scores.items():
         if not metric.startswith("score"):
             print(f"  {metric:28}{value:>9{'d' if metric == 'questions' else '.2f'}}")
-    file = args.out and args.out / "results.json"
-    results: Results = json.loads(file.read_text()) if file and file.exists() else vars(args).setdefault("results", {})
     results[name] = scores
     if name in dict(scoring.TABLE_3) and all(benchmark in results for benchmark, _ in scoring.TABLE_3):
         results["table3"] = {"score": mean(results[benchmark][metric] for benchmark, metric in scoring.TABLE_3)}
         print(f"\nTable 3 average: {results['table3']['score']:.2f}")
-    if file:
-        file.parent.mkdir(parents=True, exist_ok=True)
-        write_json(file, results)
+    if args.out:
+        args.out.mkdir(parents=True, exist_ok=True)
+        write_json(args.out / "results.json", results)
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     args = parse(argv)
     try:
+        file = args.out and args.out / "results.json"
+        results: Results = json.loads(file.read_text()) if file and file.exists() else {}
         for name, path in args.score:
-            report(args, name, *benchmarks.read_predictions(kind(name), path))
+            report(args, results, name, *benchmarks.read_predictions(kind(name), path))
         if args.model:
-            ask_model(args)
+            ask_model(args, results)
     except (ValueError, OSError) as error:
         sys.exit(f"error: {error}")
     except KeyboardInterrupt:

@@ -21,6 +21,7 @@ from torch.distributed.tensor import DTensor
 
 T = TypeVar("T")
 Model = TypeVar("Model", bound=nn.Module)
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
 TIMEOUT = datetime.timedelta(hours=2)  # ranks wait this long for rank 0 to check the data or write the model
 
 
@@ -100,11 +101,13 @@ def ranks() -> Iterator[torch.device]:
                     print(f"\nrank {me} stops: {store.get(key).decode()}", file=sys.stderr, flush=True)
                     os._exit(1)
 
+    handlers = {number: signal.getsignal(number) for number in STOP_SIGNALS}
     watcher = threading.Thread(target=watch, daemon=True)
     watcher.start()
     try:
         yield device
         gather(None)
+        time.sleep(0.2 * (count > 1))  # gloo's threads free its tensors later, and abort if Python is already exiting
     except BaseException as error:
         if count > 1:
             done.set()
@@ -116,6 +119,9 @@ def ranks() -> Iterator[torch.device]:
         watcher.join()
         if count == 1 or sys.exception() is None:
             dist.destroy_process_group()
+        for number, handler in handlers.items():  # undoes catch_stop_signals, for a caller that goes on
+            if signal.getsignal(number) is not handler:
+                signal.signal(number, handler)
 
 
 def catch_stop_signals() -> Callable[[], bool]:
@@ -126,7 +132,7 @@ def catch_stop_signals() -> Callable[[], bool]:
         stop.set()
         signal.signal(signal.SIGINT, signal.SIG_DFL)
 
-    for number in (signal.SIGTERM, signal.SIGINT):
+    for number in STOP_SIGNALS:
         signal.signal(number, handle)
     return lambda: any(gather(stop.is_set()))
 
@@ -150,6 +156,12 @@ def cast(module: nn.Module, device: torch.device, dtype: torch.dtype) -> None:
     for child in module.modules():
         for name, buffer in child.named_buffers(recurse=False):
             setattr(child, name, buffer.to(device))
+
+
+def for_inference(model: Model, device: torch.device) -> Model:
+    """Frozen, whole on each rank, and in bf16 where the device has it."""
+    cast(model.requires_grad_(False), device, torch.bfloat16 if has_bf16(device) else torch.float32)
+    return model
 
 
 def place(

@@ -18,6 +18,7 @@ ROOT = Path(__file__).resolve().parents[1]
 sys.path.insert(0, str(ROOT))
 import benchmarks
 import scoring
+from evaluate import kind
 
 FORMAT_WEIGHTS = (0.0, 0.3, 0.5, 0.8, 1.3)
 VARIANTS = {
@@ -48,7 +49,7 @@ def wanted(table: str, name: str) -> bool:
     """Whether a table uses this benchmark. Table 1 compares triplets-raw with triplets-filtered."""
     if table == "1" or name in ("triplets-raw", "triplets-filtered"):
         return table == "1" and name.startswith("triplets")
-    return (name.split("-")[0] in OUT_OF_DOMAIN) == (table == "4")
+    return (kind(name) in OUT_OF_DOMAIN) == (table == "4")
 
 
 def commands(args: argparse.Namespace, train_flags: list[str], variant: str, names: list[str]) -> list[list[str]]:
@@ -60,9 +61,8 @@ def commands(args: argparse.Namespace, train_flags: list[str], variant: str, nam
     folder, todo = args.out / variant, []
     model = args.model if variant == "base" else str(folder / "model")
     if variant != "base" and not (folder / "model").exists():
-        flags = [flag for flag in train_flags if (flag, variant) != ("--mirror", "no-mirror")] + VARIANTS[
-            variant
-        ].split()
+        flags = [flag for flag in train_flags if (flag, variant) != ("--mirror", "no-mirror")]
+        flags += VARIANTS[variant].split()
         todo.append([*launch, str(ROOT / "train.py"), "--model", args.model, "--out", str(folder), "--resume", *flags])
     scored = json.loads(file.read_text()) if (file := folder / "eval/results.json").exists() else {}
     if missing := [
@@ -85,22 +85,24 @@ def table(args: argparse.Namespace, plan: dict[str, list[str]]) -> str:
         "|---" * 6 + "|",
     ]
     for name in [*args.benchmark, "table3"]:
-        kind = name.split("-")[0]
+        metrics = METRICS.get(kind(name), ())
         for variant, names in plan.items():
             folder, other = args.out / variant / "eval", args.out / args.against / "eval" / f"{name}.tsv"
             scores = json.loads((folder / "results.json").read_text()).get(name) if names else None
             if not scores:
                 continue
-            ours = " / ".join(f"{scores[metric]:.1f}" for metric in METRICS.get(kind, ["score"]) if metric in scores)
+            ours = " / ".join(f"{scores[metric]:.1f}" for metric in metrics or ["score"] if metric in scores)
             interval = "{score:.1f} ({score_low:.1f} to {score_high:.1f})".format(**scores) if name != "table3" else ""
             gap = ""
             if variant != args.against and other.exists():
                 (items, replies), (others, baseline) = (
-                    benchmarks.read_predictions(kind, f) for f in (folder / other.name, other)
+                    benchmarks.read_predictions(kind(name), f) for f in (folder / other.name, other)
                 )
                 if [item.question.text for item in items] == [item.question.text for item in others]:
-                    gap = "{:+.1f} ({:+.1f} to {:+.1f})".format(*scoring.difference(kind, items, baseline, replies))
-            label = name + (f" ({' / '.join(METRICS[kind])})" if kind in METRICS else "")
+                    gap = "{:+.1f} ({:+.1f} to {:+.1f})".format(
+                        *scoring.difference(kind(name), items, baseline, replies)
+                    )
+            label = name + (f" ({' / '.join(metrics)})" if metrics else "")
             lines.append(
                 f"| {label} | {variant} | {ours} | {paper.get(variant, {}).get(name, '')} | {interval} | {gap} |"
             )
@@ -145,7 +147,7 @@ def main(argv: Sequence[str] | None = None) -> None:
             sys.exit(f"error: {args.out} holds runs with other settings (see {file}): choose another --out")
         try:  # before days of training
             for name, path in args.benchmark.items():
-                benchmarks.load(name.split("-")[0], Path(path), limit=1)
+                benchmarks.load(kind(name), Path(path), limit=1)
         except (ValueError, KeyError) as error:
             sys.exit(f"error: --benchmark: {error}")
         args.out.mkdir(parents=True, exist_ok=True)
