@@ -5,16 +5,18 @@ BIN := $(VENV)/bin
 SEED ?= 0
 OUT ?= runs/demo
 DEMO := --model HuggingFaceTB/SmolVLM-256M-Instruct --max-pixels 65536 --freeze-vision --mirror \
-	--format-warmup 10 --warmup-lr 4e-5 --lr 3e-6 --temperature 0.7 --steps 70 --batch-size 12 --group-size 16 \
-	--max-new-tokens 24 --val-size 24 --eval-every 35
+	--format-warmup 10 --warmup-lr 4e-5 --lr 4.5e-6 --temperature 0.85 --steps 100 --batch-size 12 --group-size 64 \
+	--max-new-tokens 24 --val-size 24 --eval-every 50 --token-budget 2048
+# Has glibc reuse freed memory instead of handing it back, which saves the CPU a page fault for every 4 KB of activations.
+KEEP_MEMORY := MALLOC_MMAP_MAX_=0 MALLOC_TRIM_THRESHOLD_=2000000000
 
 .PHONY: demo test lint
 
 demo: $(VENV)/.cr3-run
-	@echo "Training SmolVLM-256M on drawn scenes: about 25 minutes of CPU time, after a 0.5 GB download."
+	@echo "Training SmolVLM-256M on drawn scenes: about 20 minutes on 2 cores, after a 0.5 GB download."
 	@echo "Ctrl-C saves, and make demo continues. To start again, delete $(OUT)."
-	$(BIN)/python scenes.py $(OUT)/scenes
-	$(BIN)/python train.py $(DEMO) --data $(OUT)/scenes/triplets.jsonl --seed $(SEED) --out $(OUT) --resume
+	$(BIN)/python scenes.py $(OUT)/scenes --test 36
+	$(KEEP_MEMORY) $(BIN)/python train.py $(DEMO) --data $(OUT)/scenes/triplets.jsonl --seed $(SEED) --out $(OUT) --resume
 	@$(BIN)/python tools/report.py $(OUT)
 
 test: $(VENV)/.cr3-dev

@@ -15,7 +15,7 @@ from pathlib import Path
 from PIL import Image, ImageDraw
 
 COLOURS = {"red": "#e01818", "green": "#10a020", "blue": "#1840e8"}
-SHAPES = ("circle", "square", "triangle", "star", "diamond", "hexagon")
+SHAPES = ("circle", "square", "triangle", "star", "diamond", "pentagon", "hexagon", "cross")
 SIZE = 256
 
 Scene = tuple[str, str, str, str]  # the left colour and shape, then the right ones
@@ -49,8 +49,11 @@ def outline(shape: str) -> list[tuple[float, float]]:
     if shape == "star":
         radii = [1.1, 0.45] * 5
         return [(r * math.sin(i * math.pi / 5), -r * math.cos(i * math.pi / 5)) for i, r in enumerate(radii)]
-    corners = {"diamond": 4, "hexagon": 6, "circle": 72}[shape]
-    return [(math.cos(i * math.tau / corners), math.sin(i * math.tau / corners)) for i in range(corners)]
+    if shape == "cross":
+        half = [(-0.4, -1), (0.4, -1), (0.4, -0.4), (1, -0.4), (1, 0.4), (0.4, 0.4)]
+        return [*half, *((-x, -y) for x, y in half)]
+    corners = {"diamond": 4, "pentagon": 5, "hexagon": 6, "circle": 72}[shape]
+    return [(math.sin(i * math.tau / corners), -math.cos(i * math.tau / corners)) for i in range(corners)]
 
 
 def draw(scene: Scene, rng: random.Random) -> Image.Image:
@@ -62,8 +65,11 @@ def draw(scene: Scene, rng: random.Random) -> Image.Image:
     return image.reduce(2)
 
 
-def write_scenes(folder: Path, count: int | None = None, seed: int = 0) -> Path:
-    """Draw `count` triplets, or as many as there are scenes for (about 80). Returns the triplet file."""
+def write_scenes(folder: Path, count: int | None = None, seed: int = 0, test: int = 0) -> Path:
+    """Draw `count` triplets, or as many as there are scenes for (about 130). Returns the triplet file.
+
+    The first `test` of them go into test.jsonl instead.
+    """
     rng = random.Random(seed)
     scenes = [
         (c[0], s[0], c[1], s[1]) for c in itertools.permutations(COLOURS, 2) for s in itertools.permutations(SHAPES, 2)
@@ -83,14 +89,22 @@ def write_scenes(folder: Path, count: int | None = None, seed: int = 0) -> Path:
             record[f"{prefix}image"], record[f"{prefix}caption"] = f"images/{'-'.join(member)}.png", caption(member)
             draw(member, rng).save(folder / record[f"{prefix}image"], compress_level=1)
         lines.append(json.dumps(record) + "\n")
-    (folder / "triplets.jsonl").write_text("".join(lines))
+    if not 0 <= test < len(lines):
+        raise ValueError(f"there are {len(lines)} triplets: give a --test from 0 to {len(lines) - 1}")
+    if test:
+        (folder / "test.jsonl").write_text("".join(lines[:test]))
+    (folder / "triplets.jsonl").write_text("".join(lines[test:]))
     return folder / "triplets.jsonl"
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folder", type=Path, help="where to write triplets.jsonl and images/")
-    parser.add_argument("--count", type=int, help="triplets to draw (default: all, about 80)")
+    parser.add_argument("--count", type=int, help="triplets to draw (default: all, about 130)")
     parser.add_argument("--seed", type=int, default=0, help="which triplets (default: 0)")
+    parser.add_argument("--test", type=int, default=0, help="triplets to set aside in test.jsonl (default: 0)")
     arguments = parser.parse_args()
-    print(write_scenes(arguments.folder, arguments.count, arguments.seed))
+    try:
+        print(write_scenes(arguments.folder, arguments.count, arguments.seed, arguments.test))
+    except (ValueError, OSError) as error:
+        parser.exit(2, f"error: {error}\n")

@@ -43,7 +43,7 @@ class Settings:
 
     format_warmup: int = flag(0, "supervised steps that teach the tags but no answers; not in the paper")
     warmup_lr: float | None = flag(None, "learning rate of those steps, which also falls to 0 (default: --lr)")
-    mirror: bool = flag(False, "ask each question both ways round in the same batch; not in the paper")
+    mirror: bool = flag(False, "ask about both pairs of a triplet, both ways round, in one batch; not in the paper")
 
     max_pixels: int | None = flag(None, "the most pixels of an image that the model sees (default: 262144)")
     freeze_vision: bool = flag(False, "do not train the vision tower and its projector")
@@ -75,6 +75,10 @@ class Settings:
             raise ValueError("with --lora-rank the KL reference cannot be warmed up: drop --beta or --format-warmup")
         if self.method == "sft" and self.format_warmup:
             raise ValueError("--method sft answers without tags: leave out --format-warmup")
+
+    @property
+    def questions_a_row(self) -> int:
+        return 4 if self.mirror else 1
 
     @property
     def folder(self) -> Path:

@@ -127,7 +127,7 @@ class Deck:
             self.piles.setdefault(row.task if isinstance(row, Question) else None, []).append(row)
 
     def deal(self, task: str) -> list[Question]:
-        """The task's next question, and its mirror image if those are on. Each pass over a pile has its own order."""
+        """The task's next question or, with mirror, all four of its triplet. Each pass has its own order."""
         pile, position = (
             (self.piles[task], self.dealt[task]) if task in self.piles else (self.piles[None], self.dealt.total())
         )
@@ -142,7 +142,9 @@ class Deck:
         # Either pair may be the one asked about: otherwise "pick the image that is not generated" would always win.
         row = row.flipped() if rng.random() < 0.5 else row
         swap = self.dealt[task] % 2 == 0 if task == "citm" else rng.random() < 0.5  # CITM alternates, for 1:1
-        return [make_question(row, task, swap), make_question(row, task, not swap)][: 1 + self.mirror]
+        # Among the four, no answer, image, caption or order is right more often than another: only a match predicts.
+        four = [make_question(side, task, order) for side in (row, row.flipped()) for order in (swap, not swap)]
+        return four if self.mirror else four[:1]
 
 
 @functools.lru_cache(maxsize=256)

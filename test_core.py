@@ -152,8 +152,12 @@ def test_an_epoch_asks_each_triplet_once_with_right_and_balanced_answers():
 
 @pytest.mark.parametrize("task", tasks.TASKS)
 def test_a_mirror_image_has_the_same_images_and_the_other_answer(task):
-    one, other = tasks.Deck(TRIPLETS, seed=0, mirror=True).deal(task)
-    assert set(one.images) == set(other.images) and {one.answer, other.answer} == set(one.choices)
+    four = tasks.Deck(TRIPLETS, seed=0, mirror=True).deal(task)
+    for one, other in (four[:2], four[2:]):
+        assert set(one.images) == set(other.images) and {one.answer, other.answer} == set(one.choices)
+    for cue in (lambda question: question.text, lambda question: tuple(question.images)):  # neither alone predicts
+        assert len({cue(question) for question in four}) == 2
+        assert len({(cue(question), question.answer) for question in four}) == 4
 
 
 @pytest.mark.parametrize("count", [1, 2, 3, 5])
@@ -301,21 +305,20 @@ def test_qwen_positions_worked_out_by_hand(tiny):
 
 def test_tokens_are_drawn_in_proportion_from_the_whole_vocabulary():
     uniform = torch.rand(5000, generator=torch.Generator().manual_seed(0))
-    assert len(choose(torch.full((5000, 100), -math.log(100)), uniform)[0].unique()) == 100
-    tokens, _ = choose(
-        torch.tensor([0, 0.2, 0, 0.8, 0]).log().expand(5, -1), torch.tensor([0, 0.19, 0.21, 0.6, 0.99999])
-    )
-    assert tokens.tolist() == [1, 1, 3, 3, 3]
+    assert len(choose(torch.full((1, 100), -math.log(100)), uniform[None]).unique()) == 100
+    tokens = choose(torch.tensor([[0, 0.2, 0, 0.8, 0]]).log(), torch.tensor([[0, 0.19, 0.21, 0.6, 0.99999]]))
+    assert tokens.tolist() == [[1, 1, 3, 3, 3]]
 
 
 def test_a_row_ends_at_any_stop_token_and_keeps_it(tiny, monkeypatch):
-    policy, script = learner_for(tiny("qwen"), "qwen").policy, iter([[5, 9, 5, 5], [7, 5, 5], [5, 5], [7, 5]])
+    policy = learner_for(tiny("qwen"), "qwen").policy
+    script = iter([[5, 9, 5, 5], [7, 6, 5, 5], [6, 6, 5, 5], [6, 6, 7, 5]])  # a line a step, a column a completion
     policy.stops = {7, 9}
     monkeypatch.setitem(rollout.__wrapped__.__globals__, "MIN_STAGE", {DEVICE.type: 1})
     monkeypatch.setitem(
         rollout.__wrapped__.__globals__,
         "choose",
-        lambda logp, _: (torch.tensor(next(script), device=DEVICE), logp[:, 0]),
+        lambda logp, _: torch.tensor(next(script), device=DEVICE).expand(len(logp), -1),
     )
     [group] = rollout(policy, prompts_for(policy)[:1], 4, group_size=4)
     assert [c.tokens for c in group] == [[5, 7], [9], [5, 5, 5, 7], [5, 5, 5, 5]]

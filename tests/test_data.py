@@ -144,6 +144,13 @@ def test_copies_of_an_image_are_found_by_content(records, tmp_path):
     assert len(tasks.split(*tasks.read_data(write_lines(tmp_path / "t.jsonl", records)), 1, 0)[1]) == 1
 
 
+def test_test_scenes_are_set_aside_from_the_rest(tmp_path):
+    whole, rest = (lines(scenes.write_scenes(tmp_path / str(test), 9, test=test)) for test in (0, 3))
+    assert lines(tmp_path / "3/test.jsonl") + rest == whole and len(rest) == 6
+    with pytest.raises(ValueError, match="from 0 to 8"):
+        scenes.write_scenes(tmp_path, 9, test=9)
+
+
 def test_scenes_are_seeded_never_repeat_and_show_their_captions(tmp_path):
     records = lines(scenes.write_scenes(tmp_path / "a"))
     assert records == lines(scenes.write_scenes(tmp_path / "b")) != lines(scenes.write_scenes(tmp_path / "c", seed=1))
