@@ -66,7 +66,7 @@ def draw(scene: Scene, rng: random.Random) -> Image.Image:
 
 
 def write_scenes(folder: Path, count: int | None = None, seed: int = 0, test: int = 0) -> Path:
-    """Draw `count` triplets, or as many as there are scenes for (about 130). Returns the triplet file.
+    """Draw `count` triplets, or as many as there are scenes for (about 140). Returns the triplet file.
 
     The first `test` of them go into test.jsonl instead.
     """
@@ -100,7 +100,7 @@ def write_scenes(folder: Path, count: int | None = None, seed: int = 0, test: in
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folder", type=Path, help="where to write triplets.jsonl and images/")
-    parser.add_argument("--count", type=int, help="triplets to draw (default: all, about 130)")
+    parser.add_argument("--count", type=int, help="triplets to draw (default: all, about 140)")
     parser.add_argument("--seed", type=int, default=0, help="which triplets (default: 0)")
     parser.add_argument("--test", type=int, default=0, help="triplets to set aside in test.jsonl (default: 0)")
     arguments = parser.parse_args()
