@@ -53,6 +53,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--batch-size", type=positive, metavar="N", default=32, help="questions at a time on a rank (default: 32)")
     add("--max-new-tokens", type=positive, metavar="N", help="the longest reply (default: 1024 with --think, else 128)")
     add("--max-pixels", type=positive, metavar="N", help="of an image (default: as trained, else 262144)")
+    add("--fp32", action="store_true", help="not bf16 on a GPU, which can round a LoRA run away (default: off)")
     args = parser.parse_args(argv)
     if bool(args.score) == bool(args.model or args.benchmark) or bool(args.model) != bool(args.benchmark):
         parser.error("give --model with --benchmark, or else --score")
@@ -72,6 +73,7 @@ def claim_folder(args: argparse.Namespace, max_pixels: int) -> None:
     """Saved replies are reused, so they must come from the same weights and settings."""
     weights = sorted(Path(args.model).glob("*.safetensors"))
     now = {"format_version": 1, "think": args.think, "max_new_tokens": args.max_new_tokens, "max_pixels": max_pixels}
+    now["fp32"] = args.fp32 or None
     now["model"] = [sample_digest(file) for file in weights] or args.model
     file = args.out / "evaluation.json"
     was = json.loads(file.read_text()) if file.exists() else now
@@ -122,7 +124,7 @@ def ask_model(args: argparse.Namespace, results: Results) -> None:
     with fsdp.ranks() as device:
         processor = Processor(args.model, args.max_pixels)
         fsdp.on_first_rank(lambda: claim_folder(args, processor.max_pixels))
-        policy = fsdp.for_inference(load_policy(args.model, processor, freeze_vision=True), device)
+        policy = fsdp.for_inference(load_policy(args.model, processor, freeze_vision=True), device, args.fp32)
 
         def prompt(question: tasks.Question) -> Any:
             try:
@@ -166,10 +168,15 @@ def report(
     for metric, value in scores.items():
         if not metric.startswith("score"):
             print(f"  {metric:28}{value:>9{'d' if metric == 'questions' else '.2f'}}")
-    results[name] = scores
-    if name in dict(scoring.TABLE_3) and all(benchmark in results for benchmark, _ in scoring.TABLE_3):
+    if args.out and (args.out / "results.json").exists():  # read now: another evaluation may have added to it
+        results |= json.loads((args.out / "results.json").read_text())
+    results[name] = scores | {flag: int(vars(args)[flag]) for flag in ("limit", "bare_word") if vars(args)[flag]}
+    results.pop("table3", None)
+    three = [results.get(benchmark, {}) for benchmark, _ in scoring.TABLE_3]
+    if all(three) and len({(entry.get("limit"), entry.get("bare_word")) for entry in three}) == 1:
         results["table3"] = {"score": mean(results[benchmark][metric] for benchmark, metric in scoring.TABLE_3)}
-        print(f"\nTable 3 average: {results['table3']['score']:.2f}")
+        if name in dict(scoring.TABLE_3):
+            print(f"\nTable 3 average: {results['table3']['score']:.2f}")
     if args.out:
         args.out.mkdir(parents=True, exist_ok=True)
         write_json(args.out / "results.json", results)
@@ -178,8 +185,7 @@ def report(
 def main(argv: Sequence[str] | None = None) -> None:
     args = parse(argv)
     try:
-        file = args.out and args.out / "results.json"
-        results: Results = json.loads(file.read_text()) if file and file.exists() else {}
+        results: Results = {}
         for name, path in args.score:
             report(args, results, name, *benchmarks.read_predictions(kind(name), path))
         if args.model:

@@ -85,6 +85,7 @@ def ranks() -> Iterator[torch.device]:
         if device.index >= torch.cuda.device_count():
             raise OSError(f"more ranks than GPUs: use --nproc-per-node {torch.cuda.device_count()}")
         torch.cuda.set_device(device)
+        torch.backends.cuda.enable_cudnn_sdp(False)  # it builds and keeps a plan for each shape, and ours rarely repeat
     store: dist.Store = dist.HashStore()
     me, count = 0, int(os.environ.get("WORLD_SIZE", 1))
     if count > 1:
@@ -158,9 +159,9 @@ def cast(module: nn.Module, device: torch.device, dtype: torch.dtype) -> None:
             setattr(child, name, buffer.to(device))
 
 
-def for_inference(model: Model, device: torch.device) -> Model:
+def for_inference(model: Model, device: torch.device, fp32: bool = False) -> Model:
     """Frozen, whole on each rank, and in bf16 where the device has it."""
-    cast(model.requires_grad_(False), device, torch.bfloat16 if has_bf16(device) else torch.float32)
+    cast(model.requires_grad_(False), device, torch.bfloat16 if has_bf16(device) and not fp32 else torch.float32)
     return model
 
 

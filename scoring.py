@@ -152,11 +152,20 @@ def figures(benchmark: str, metrics: Sequence[str], totals: np.ndarray) -> dict[
     return {"score": shares.get(HEADLINE.get(benchmark, ""), shares[metrics[0]]), **shares}
 
 
-def resampled(benchmark: str, metrics: Sequence[str], counts: np.ndarray) -> np.ndarray:
-    """The score on 2,000 bootstrap samples of the units. The samples are fixed, so two models' scores are paired."""
-    rng = np.random.default_rng(0)
+def resampled(benchmark: str, metrics: Sequence[str], counts: np.ndarray) -> dict[str, np.ndarray]:
+    """Each figure on 2,000 bootstrap samples of the units. The samples are fixed, so that two models' are paired."""
+    rng = np.random.default_rng(list(benchmark.encode()))
     totals = np.stack([counts[rng.integers(len(counts), size=len(counts))].sum(0) for _ in range(2000)])
-    return figures(benchmark, metrics, totals)["score"]
+    return figures(benchmark, metrics, totals)
+
+
+def resampled_table_3(predictions: Mapping[str, tuple[Sequence[Item], Sequence[str]]]) -> np.ndarray:
+    """Table 3's average on those samples, from the items and replies of its three benchmarks."""
+    draws = {
+        name: resampled(name, *tally(items, [judge(i, r)[1] for i, r in zip(items, replies, strict=True)]))
+        for name, (items, replies) in predictions.items()
+    }
+    return np.mean([draws[name][metric] for name, metric in TABLE_3], 0)
 
 
 def wilson(right: float, total: float) -> tuple[float, float]:
@@ -176,7 +185,7 @@ def score(benchmark: str, items: Sequence[Item], replies: Sequence[str], bare_wo
     metrics, counts = tally(items, [right for _, right in verdicts])
     results = {metric: float(value) for metric, value in figures(benchmark, metrics, counts.sum(0)).items()}
     if benchmark in ("mme", "hallusionbench"):
-        low, high = np.percentile(resampled(benchmark, metrics, counts), [2.5, 97.5])
+        low, high = np.percentile(resampled(benchmark, metrics, counts)["score"], [2.5, 97.5])
     else:
         headline = HEADLINE.get(benchmark, "")
         low, high = wilson(*counts.sum(0)[metrics.index(headline) if headline in metrics else 0])
@@ -193,5 +202,5 @@ def difference(benchmark: str, items: Sequence[Item], first: Sequence[str], seco
         tally(items, [judge(i, r)[1] for i, r in zip(items, replies, strict=True)]) for replies in (first, second)
     ]
     before, after = (figures(benchmark, metrics, counts.sum(0))["score"] for metrics, counts in tallies)
-    gaps = resampled(benchmark, *tallies[1]) - resampled(benchmark, *tallies[0])
+    gaps = resampled(benchmark, *tallies[1])["score"] - resampled(benchmark, *tallies[0])["score"]
     return float(after - before), *map(float, np.percentile(gaps, [2.5, 97.5]))

@@ -1,6 +1,8 @@
 """evaluate.py, ask.py and the tools, with tiny models."""
 
+import argparse
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -39,7 +41,8 @@ def test_replies_are_generates_on_one_rank_or_two_and_can_be_scored_again(tiny, 
             count, evaluate.main, arguments(tiny("qwen"), scene_file, tmp_path / str(count)) + ["--think"] * think
         )
     evaluate.main([f"--score=triplets={tmp_path}/1/triplets.tsv", f"--out={tmp_path}/again"])
-    assert len({(tmp_path / name / "results.json").read_text() for name in ("1", "2", "again")}) == 1
+    one, two, again = (json.loads((tmp_path / name / "results.json").read_text()) for name in ("1", "2", "again"))
+    assert one == two == {"triplets": again["triplets"] | {"limit": 12}}
     model, processor = stock_model(tiny("qwen")), Processor(tiny("qwen"), 16384).stock
     expected = [
         stock_generate(model, processor, i.question.content(think), 4)
@@ -84,6 +87,28 @@ def test_table_3s_average(scene_file, tmp_path):
     for name, file in (("mmvp", "pair"), ("cola", "four"), ("winoground", "four")):
         evaluate.main([f"--score={name}={tmp_path}/{file}.tsv", f"--out={tmp_path}"])
     assert json.loads((tmp_path / "results.json").read_text())["table3"]["score"] == approx(300 / 7)
+    evaluate.main([f"--score=cola={tmp_path}/four.tsv", f"--out={tmp_path}", "--bare-word"])
+    assert "table3" not in json.loads((tmp_path / "results.json").read_text())
+
+
+def test_the_grid_pairs_table_3s_average_and_shows_the_papers(scene_file, tmp_path):
+    """Each model is right on the same half of the examples, but for the image questions, which `base` always fails."""
+    items = benchmarks.load("triplets", scene_file)
+    pairs = [type(item)(item.question, item.unit, {"pair": ""}, item.options) for item in items if "A" in item.options]
+    for variant, second in (("cr3", "Second"), ("base", "First")):
+        (folder := tmp_path / variant / "eval").mkdir(parents=True)
+        benchmarks.write_predictions(folder / "mmvp.tsv", pairs, "ABAA" * 12)
+        for name in ("cola", "winoground"):
+            replies = ["A", "B", "First", second, "A", "A", "First", "First"] * 12
+            benchmarks.write_predictions(folder / f"{name}.tsv", items, replies)
+        evaluate.main([*(f"--score={file.stem}={file}" for file in folder.glob("*.tsv")), f"--out={folder}"])
+    args = argparse.Namespace(model="Qwen/Qwen2.5-VL-3B-Instruct", out=tmp_path, against="cr3", benchmark={})
+    ours, papers, _, gap = experiments.table(args, ["base"]).splitlines()[2].split(" | ")[2:]
+    assert (ours, papers) == ("21.4", "26.6")  # 150 / 7
+    spread = 1.96 * (2 / 7) * 50 * (2 / 24) ** 0.5  # two benchmarks of 24 coin flips, each in 2 of the 7 figures
+    assert [float(x) for x in re.findall(r"-[\d.]+", gap)] == approx(
+        [-200 / 7 + d for d in (0, -spread, spread)], abs=1
+    )
 
 
 def test_ask_shows_the_models_reply(tiny, scene_file, capsys):
@@ -174,6 +199,8 @@ def test_the_whole_grid_runs_and_skips_what_is_finished(tiny, scene_file, tmp_pa
     )
     with pytest.raises(SystemExit, match="other settings"):
         experiments.main([*argv, "--seed", "1"])
+    with pytest.raises(SystemExit, match="other triplets"):
+        experiments.main([*argv, f"--benchmark=triplets={scene_file}"])
 
 
 def test_the_gpu_benchmark_at_a_tiny_size(tmp_path):

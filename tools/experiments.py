@@ -7,18 +7,21 @@ Finished work is skipped and unfinished runs resume. Flags that this script does
 """
 
 import argparse
+import itertools
 import json
 import shlex
 import subprocess
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
+
+import numpy as np
 
 ROOT = Path(__file__).resolve().parents[1]
 sys.path.insert(0, str(ROOT))
 import benchmarks
 import scoring
-from evaluate import kind
+from evaluate import kind, write_json
 
 FORMAT_WEIGHTS = (0.0, 0.3, 0.5, 0.8, 1.3)
 VARIANTS = {
@@ -64,7 +67,7 @@ def commands(args: argparse.Namespace, train_flags: list[str], variant: str, nam
         flags = [flag for flag in train_flags if (flag, variant) != ("--mirror", "no-mirror")]
         flags += VARIANTS[variant].split()
         todo.append([*launch, str(ROOT / "train.py"), "--model", args.model, "--out", str(folder), "--resume", *flags])
-    scored = json.loads(file.read_text()) if (file := folder / "eval/results.json").exists() else {}
+    scored = results_of(folder)
     if missing := [
         word for name in names if name not in scored for word in ("--benchmark", f"{name}={args.benchmark[name]}")
     ]:
@@ -75,7 +78,36 @@ def commands(args: argparse.Namespace, train_flags: list[str], variant: str, nam
     return [command + ["--max-pixels", str(args.max_pixels)] * bool(args.max_pixels) for command in todo]
 
 
-def table(args: argparse.Namespace, plan: dict[str, list[str]]) -> str:
+def results_of(folder: Path) -> dict[str, dict[str, float]]:
+    return json.loads(file.read_text()) if (file := folder / "eval/results.json").exists() else {}
+
+
+def intervals(name: str, folder: Path, other: Path) -> tuple[str, str]:
+    """A variant's score, and its paired difference from the other if both were asked the same: with intervals."""
+    parts = list(dict(scoring.TABLE_3)) if name == "table3" else [name]
+    scores, other_scores = results_of(folder)[name], results_of(other).get(name)
+    ours, theirs = (
+        {part: benchmarks.read_predictions(kind(part), run / f"eval/{part}.tsv") for part in parts}
+        for run in (folder, other if other_scores else folder)
+    )
+    if name == "table3":
+        draws = scoring.resampled_table_3(ours)
+        ends = np.percentile(draws, [2.5, 97.5])
+    else:
+        ends = np.array([scores["score_low"], scores["score_high"]])
+    score = "{:.1f} ({:.1f} to {:.1f})".format(scores["score"], *ends)
+    asked = [[item.question.text for items, _ in side.values() for item in items] for side in (ours, theirs)]
+    if not other_scores or folder == other or asked[0] != asked[1]:
+        return score, ""
+    if name == "table3":
+        gaps = draws - scoring.resampled_table_3(theirs)
+        gap = (scores["score"] - other_scores["score"], *np.percentile(gaps, [2.5, 97.5]))
+    else:
+        gap = scoring.difference(kind(name), *theirs[name], ours[name][1])
+    return score, "{:+.1f} ({:+.1f} to {:+.1f})".format(*gap)
+
+
+def table(args: argparse.Namespace, variants: Iterable[str]) -> str:
     published = json.loads((Path(__file__).parent / "paper.json").read_text())
     paper: dict[str, dict[str, str]] = next(
         (figures for model, figures in published.items() if model.lower() in args.model.lower()), {}
@@ -84,29 +116,27 @@ def table(args: argparse.Namespace, plan: dict[str, list[str]]) -> str:
         f"| benchmark | variant | ours | the paper's | score, 95% interval | less {args.against}, paired |",
         "|---" * 6 + "|",
     ]
-    for name in [*args.benchmark, "table3"]:
-        metrics = METRICS.get(kind(name), ())
-        for variant, names in plan.items():
-            folder, other = args.out / variant / "eval", args.out / args.against / "eval" / f"{name}.tsv"
-            scores = json.loads((folder / "results.json").read_text()).get(name) if names else None
-            if not scores:
-                continue
-            ours = " / ".join(f"{scores[metric]:.1f}" for metric in metrics or ["score"] if metric in scores)
-            interval = "{score:.1f} ({score_low:.1f} to {score_high:.1f})".format(**scores) if name != "table3" else ""
-            gap = ""
-            if variant != args.against and other.exists():
-                (items, replies), (others, baseline) = (
-                    benchmarks.read_predictions(kind(name), f) for f in (folder / other.name, other)
-                )
-                if [item.question.text for item in items] == [item.question.text for item in others]:
-                    gap = "{:+.1f} ({:+.1f} to {:+.1f})".format(
-                        *scoring.difference(kind(name), items, baseline, replies)
-                    )
+    for name, variant in itertools.product([*args.benchmark, "table3"], variants):
+        if scores := results_of(args.out / variant).get(name):
+            metrics = METRICS.get(kind(name), ())
             label = name + (f" ({' / '.join(metrics)})" if metrics else "")
-            lines.append(
-                f"| {label} | {variant} | {ours} | {paper.get(variant, {}).get(name, '')} | {interval} | {gap} |"
-            )
+            ours = " / ".join(f"{scores[metric]:.1f}" for metric in metrics or ["score"] if metric in scores)
+            score, gap = intervals(name, args.out / variant, args.out / args.against)
+            lines.append(f"| {label} | {variant} | {ours} | {paper.get(variant, {}).get(name, '')} | {score} | {gap} |")
     return "\n".join(lines) + "\n"
+
+
+def claim_folder(args: argparse.Namespace, train_flags: list[str]) -> None:
+    """Finished work is reused, so it must come from the same settings and files. Benchmarks may be added."""
+    now = {"settings": [args.model, *train_flags, args.max_pixels, args.evaluate_flags]}
+    now |= {name: [str(Path(path).resolve())] for name, path in args.benchmark.items()}
+    file = args.out / "recipe.json"
+    has_work = any(args.out.glob("*/model")) or any(args.out.glob("*/eval/results.json"))
+    was = json.loads(file.read_text()) if file.exists() and has_work else {}
+    if changed := [key for key in now if was.get(key, now[key]) != now[key]]:
+        sys.exit(f"error: {args.out} holds runs with other {', '.join(changed)} (see {file}): choose another --out")
+    args.out.mkdir(parents=True, exist_ok=True)
+    write_json(file, was | now)
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -139,19 +169,12 @@ def main(argv: Sequence[str] | None = None) -> None:
     if not plan:
         parser.error("none of these tables uses these benchmarks")
     if not args.dry_run:
-        recipe, file = (
-            shlex.join([args.model, *train_flags, str(args.max_pixels), args.evaluate_flags]),
-            args.out / "recipe.txt",
-        )
-        if file.exists() and file.read_text() != recipe and any(args.out.glob("*/*/config.json")):
-            sys.exit(f"error: {args.out} holds runs with other settings (see {file}): choose another --out")
         try:  # before days of training
             for name, path in args.benchmark.items():
                 benchmarks.load(kind(name), Path(path), limit=1)
         except (ValueError, KeyError) as error:
             sys.exit(f"error: --benchmark: {error}")
-        args.out.mkdir(parents=True, exist_ok=True)
-        file.write_text(recipe)
+        claim_folder(args, train_flags)
     for variant, names in plan.items():
         for command in commands(args, train_flags, variant, names):
             print(shlex.join(command), flush=True)
