@@ -56,7 +56,7 @@ def check_everything(settings: Settings, device: torch.device) -> Prepared:
     why *= len(val_rows) < settings.val_size
     say(f"{path}: {len(train_rows)} rows to train on, {len(val_rows)} held out{why}")
 
-    epoch = -(-len(train_rows) * settings.questions_a_row // settings.batch_size)
+    epoch = -(-len(train_rows) // settings.rows_a_step)
     settings = replace(
         for_device(settings, device), data=str(path), steps=settings.steps or epoch, max_pixels=processor.max_pixels
     )

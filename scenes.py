@@ -91,6 +91,7 @@ def write_scenes(folder: Path, count: int | None = None, seed: int = 0, test: in
         lines.append(json.dumps(record) + "\n")
     if not 0 <= test < len(lines):
         raise ValueError(f"there are {len(lines)} triplets: give a --test from 0 to {len(lines) - 1}")
+    (folder / "test.jsonl").unlink(missing_ok=True)  # an older one could hold what is now trained on
     if test:
         (folder / "test.jsonl").write_text("".join(lines[:test]))
     (folder / "triplets.jsonl").write_text("".join(lines[test:]))

@@ -77,8 +77,9 @@ class Settings:
             raise ValueError("--method sft answers without tags: leave out --format-warmup")
 
     @property
-    def questions_a_row(self) -> int:
-        return 4 if self.mirror else 1
+    def rows_a_step(self) -> int:
+        """--mirror makes four questions of a triplet. A batch may end with only the first two."""
+        return -(-self.batch_size // 4) if self.mirror else self.batch_size
 
     @property
     def folder(self) -> Path:

@@ -326,6 +326,21 @@ def test_a_row_ends_at_any_stop_token_and_keeps_it(tiny, monkeypatch):
     assert policy.text([607, 7]) == ""  # an id past the tokenizer's end, and a stop token
 
 
+def test_a_gpus_longer_stages_change_no_sample(policy, monkeypatch):
+    prompts, runs = prompts_for(policy), []
+    for stage in (1, 16):
+        monkeypatch.setitem(rollout.__wrapped__.__globals__, "MIN_STAGE", {DEVICE.type: stage})
+        runs.append(sum(rollout(policy, prompts, [9, 1, 20, 4, 18, 2, 3, 3, 7], 3, seeds=[1, 2, 3]), []))
+    for one, other in zip(*runs, strict=True):
+        assert one.tokens == other.tokens and one.logp == approx(other.logp, abs=1e-4)
+
+
+@torch.no_grad()
+def test_a_thin_product_is_the_plain_one():
+    layer, x = policy_module.ThinLinear(8, 5), torch.randn(12, 1, 8)
+    torch.testing.assert_close(layer(x), x @ layer.weight.T + layer.bias)
+
+
 def test_a_seed_fixes_a_prompts_samples_in_any_batch(policy):
     prompts = prompts_for(policy)
     together = [[c.tokens for c in group] for group in rollout(policy, prompts, 6, 3, seeds=[5, 6, 7])]

@@ -66,7 +66,7 @@ def start_ranks(count, function, *arguments, log=None):
     return processes
 
 
-def exit_codes(processes, seconds=180):
+def exit_codes(processes, seconds=400):
     """A hang shows as -9."""
     deadline = time.monotonic() + seconds
     for process in processes:

@@ -149,6 +149,7 @@ def test_test_scenes_are_set_aside_from_the_rest(tmp_path):
     assert lines(tmp_path / "3/test.jsonl") + rest == whole and len(rest) == 6
     with pytest.raises(ValueError, match="from 0 to 8"):
         scenes.write_scenes(tmp_path, 9, test=9)
+    assert not scenes.write_scenes(tmp_path / "3", 9).with_name("test.jsonl").exists()
 
 
 def test_scenes_are_seeded_never_repeat_and_show_their_captions(tmp_path):

@@ -10,6 +10,7 @@ import argparse
 import itertools
 import json
 import multiprocessing
+import os
 import random
 import sys
 import tempfile
@@ -227,6 +228,7 @@ def main() -> None:
     args = parser.parse_args()
     if args.workload and "gpu" in args.workload and not (args.tiny or torch.cuda.is_available()):
         parser.error("the gpu workload needs a GPU; add --tiny to try the command here")
+    os.environ["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]  # TRL refuses more
     results: dict[str, dict[str, Figures]] = {}
     for name in args.workload or [name for name in WORKLOADS if name != "gpu" or torch.cuda.is_available()]:
         work = replace(WORKLOADS[name], **({"trl_micro_batch": args.trl_micro_batch} if args.trl_micro_batch else {}))  # type: ignore[arg-type]
@@ -243,6 +245,8 @@ def main() -> None:
             for side in [args.only] if args.only else sides:
                 figures = in_new_process(sides[side][0], work, model, questions, sides[side][1])
                 results.setdefault(name, {})[side] = figures
+                if args.json:
+                    args.json.write_text(json.dumps(results, indent=2) + "\n")
                 print(
                     f"{name:12}{side:4}",
                     *(f"{key} {value:.2f}" for key, value in figures.items()),
@@ -253,8 +257,6 @@ def main() -> None:
             ours, theirs = results[name].values()
             speed, share = theirs["step_s"] / ours["step_s"], ours["peak_gb"] / theirs["peak_gb"]
             print(f"{name:12}{speed:.1f}x as fast, in {share:.0%} of the memory")
-        if args.json:
-            args.json.write_text(json.dumps(results, indent=2) + "\n")
 
 
 if __name__ == "__main__":
