@@ -62,7 +62,7 @@ class Workload:
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 WORKLOADS = {
     "headline": Workload(SMOLVLM),
-    "long": Workload("small-qwen", shortest=16, longest=1024),
+    "long": Workload("small-qwen", shortest=16, longest=1024, trl_micro_batch=1),
     "tied": Workload(SMOLVLM, tied=True),
     **{f"length-{n}": Workload("small-qwen", shortest=n, longest=n) for n in (16, 128, 1024)},
     "gpu": Workload("Qwen2.5-VL-3B", questions=16, shortest=100, longest=300, bf16=True, trl_micro_batch=8),
