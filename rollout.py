@@ -33,6 +33,7 @@ class Cache:
         self.prompt_keys, self.prompt_values = keys, values  # a layer each: [Q, kv heads, P, d], padded on the right
         self.padding = torch.arange(keys[0].shape[2], device=lengths.device) >= lengths[:, None]  # [Q, P]
         self.prompt = torch.arange(len(lengths), device=lengths.device)  # [N]: each row's prompt, in rising order
+        self.sibling, self.most_siblings = torch.zeros_like(self.prompt), 1  # [N]: a row's place among its prompt's
         self.keys = [k[:, :, :0] for k in keys]  # a layer each: [N, kv heads, room, d]
         self.values = [v[:, :, :0] for v in values]
 
@@ -171,12 +172,13 @@ def rollout(
             stage_end = min(t + max(MIN_STAGE[device.type], t // 16), longest - 1)
             if not compile:  # drop what has stopped. For a stage of one token, equal completions can share a row.
                 live, row_of, token = live[running], row_of[running], token[running]
-                row_of = cache.branch(row_of, row_of * logp.shape[1] + token if stage_end == t + 1 else live, stage_end)
+                text_so_far = row_of * logp.shape[1] + token  # equal just when the row and its new token are
+                row_of = cache.branch(row_of, text_so_far if stage_end == t + 1 else live, stage_end)
             elif t == 0:  # one set of shapes and addresses for the whole rollout
                 row_of = cache.branch(row_of, live, longest)
                 cache.pin()
 
-        last = torch.empty_like(cache.prompt).scatter_(0, row_of, token)
+        last = torch.empty_like(cache.prompt).scatter_(0, row_of, token)  # each row's new token
         logp = step(policy, cache, last, first[:, cache.prompt] + t, slots[t : t + 1].clone())
 
     completions = [

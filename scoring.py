@@ -136,6 +136,10 @@ def tally(items: Sequence[Item], right: Sequence[bool]) -> tuple[list[str], np.n
     return metrics, counts
 
 
+def tally_replies(items: Sequence[Item], replies: Sequence[str]) -> tuple[Sequence[str], np.ndarray]:
+    return tally(items, [judge(item, reply)[1] for item, reply in zip(items, replies, strict=True)])
+
+
 def figures(benchmark: str, metrics: Sequence[str], totals: np.ndarray) -> dict[str, Any]:
     """[..., metrics, 2] -> each metric in percent, and the headline figure as "score"."""
     shares = {metric: 100 * totals[..., m, 0] / np.maximum(totals[..., m, 1], 1) for m, metric in enumerate(metrics)}
@@ -161,10 +165,7 @@ def resampled(benchmark: str, metrics: Sequence[str], counts: np.ndarray) -> dic
 
 def resampled_table_3(predictions: Mapping[str, tuple[Sequence[Item], Sequence[str]]]) -> np.ndarray:
     """Table 3's average on those samples, from the items and replies of its three benchmarks."""
-    draws = {
-        name: resampled(name, *tally(items, [judge(i, r)[1] for i, r in zip(items, replies, strict=True)]))
-        for name, (items, replies) in predictions.items()
-    }
+    draws = {name: resampled(name, *tally_replies(items, replies)) for name, (items, replies) in predictions.items()}
     return np.mean([draws[name][metric] for name, metric in TABLE_3], 0)
 
 
@@ -198,9 +199,7 @@ def score(benchmark: str, items: Sequence[Item], replies: Sequence[str], bare_wo
 
 def difference(benchmark: str, items: Sequence[Item], first: Sequence[str], second: Sequence[str]) -> tuple[float, ...]:
     """The second replies' score less the first's, and the ends of its paired 95% interval."""
-    tallies = [
-        tally(items, [judge(i, r)[1] for i, r in zip(items, replies, strict=True)]) for replies in (first, second)
-    ]
+    tallies = [tally_replies(items, replies) for replies in (first, second)]
     before, after = (figures(benchmark, metrics, counts.sum(0))["score"] for metrics, counts in tallies)
     gaps = resampled(benchmark, *tallies[1])["score"] - resampled(benchmark, *tallies[0])["score"]
     return float(after - before), *map(float, np.percentile(gaps, [2.5, 97.5]))
