@@ -165,6 +165,11 @@ def for_inference(model: Model, device: torch.device, fp32: bool = False) -> Mod
     return model
 
 
+def shards(dtype: torch.dtype) -> bool:
+    """Whether place() uses FSDP. One rank in fp32 has nothing to shard and no precisions to mix."""
+    return world_size() > 1 or dtype != torch.float32
+
+
 def place(
     model: Model,
     blocks: Sequence[nn.Module],
@@ -177,7 +182,7 @@ def place(
 
     The copy has no FSDP hooks, so ranks can decode for as long as each needs, with no collectives.
     """
-    if world_size() == 1 and dtype == torch.float32:  # nothing to shard and nothing to mix
+    if not shards(dtype):
         cast(model, device, dtype)
         return lambda: contextlib.nullcontext(model)
     hollow = {id(p): p if p in replicated else nn.Parameter(torch.empty(0), False) for p in model.parameters()}

@@ -5,14 +5,18 @@ import math
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
+from torch.utils.checkpoint import create_selective_checkpoint_contexts
 
 import fsdp
 import lora
-from policy import Policy, Processor, Prompt, load_policy
+from policy import Policy, Processor, Prompt, load_policy, recompute_blocks
 from settings import Settings
+
+ATTENTION = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default  # slow to redo, and small to keep
 
 
 @dataclass(frozen=True)
@@ -40,16 +44,28 @@ class Learner:
         if settings.beta and settings.method == "grpo" and not settings.lora_rank:
             self.reference = load_policy(settings.model, processor, freeze_vision).requires_grad_(False)
             self.reference.temperature = settings.temperature
-            self.reference.features = self.policy.features  # used only when both towers are frozen, and so are equal
+            if freeze_vision:  # the two towers stay equal
+                self.reference.features = self.policy.features
             place(self.reference, device, dtype)
+        # Sharded ranks would have to agree on every call of the tower, and so could not skip a tied group's pictures.
+        self.shares_tower = not (freeze_vision or fsdp.shards(dtype))
+        if self.shares_tower:  # encode() holds a whole batch's graphs, so they must be small
+            keep = partial(create_selective_checkpoint_contexts, [ATTENTION])
+            recompute_blocks(self.policy.model.get_encoder("image"), context_fn=keep)
+        self.encoded: dict[bytes, Tensor] = {}  # the tower's outputs with their graphs, from encode() until step()
         self.max_grad_norm, self.warms_up = settings.max_grad_norm, settings.format_warmup > 0
         self.weights = [weight for weight in self.policy.parameters() if weight.requires_grad]
         self.optimizer = torch.optim.AdamW(self.weights, settings.lr, weight_decay=0.0, fused=True)
+        for weight in self.weights:  # now, and not at its first gradient: a checkpoint is loaded into these
+            moments = {key: torch.zeros_like(weight) for key in ("exp_avg", "exp_avg_sq")}
+            self.optimizer.state[weight] = {"step": torch.zeros((), device=weight.device), **moments}
 
     @torch.no_grad()
     def end_warmup(self) -> None:
         """GRPO starts here: the KL term keeps the policy near this model, and Adam forgets the warm-up's gradients."""
-        self.optimizer.state.clear()
+        for state in self.optimizer.state.values():
+            for value in state.values():
+                value.zero_()
         if self.reference:
             for frozen, weight in zip(self.reference.parameters(), self.policy.parameters(), strict=True):
                 frozen.copy_(weight)
@@ -59,14 +75,18 @@ class Learner:
         state = {}
         for name, weight in self.policy.named_parameters():
             if weight.requires_grad:
-                if not self.optimizer.state[weight]:  # Adam would create these at the weight's first gradient
-                    moments = {key: torch.zeros_like(weight) for key in ("exp_avg", "exp_avg_sq")}
-                    self.optimizer.state[weight] = {"step": torch.zeros((), device=weight.device), **moments}
                 state[name] = weight.detach()
                 state |= {f"{name}/{key}": value for key, value in self.optimizer.state[weight].items()}
                 if self.warms_up and self.reference:
                     state[f"{name}/reference"] = self.reference.get_parameter(name).detach()
         return state
+
+    def encode(self, prompts: Sequence[Prompt]) -> None:
+        """Run a trained tower once a picture, for both the rollout and the next step(), which ends the sharing."""
+        if self.shares_tower:
+            for digest, picture in {p.digest: p for prompt in prompts for p in prompt.pictures}.items():
+                [self.encoded[digest]] = self.policy.tower([picture])
+                self.policy.features[digest] = self.encoded[digest].detach().requires_grad_()
 
     def micro_batches(self, samples: Sequence[Sample]) -> list[list[Sample]]:
         """As many on every rank, since each sharded pass is a collective. Ranks with too few add weightless ones."""
@@ -88,6 +108,10 @@ class Learner:
             loss = loss_of(index, self.policy([s.prompt for s in batch], [s.tokens for s in batch]))
             (loss * fsdp.world_size()).backward()  # FSDP averages over ranks, and the weights are made for a sum
             total += loss.detach()
+        while self.encoded:  # those backward passes stopped at encode()'s features: carry on through the tower
+            digest, output = self.encoded.popitem()
+            if (gradient := self.policy.features.pop(digest).grad) is not None:
+                output.backward(gradient)
         # The norm is taken over all shards, so the ranks agree on whether to skip the step.
         norm = fsdp.whole(torch.nn.utils.clip_grad_norm_(self.weights, self.max_grad_norm)).item()
         if math.isfinite(norm):

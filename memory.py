@@ -89,7 +89,11 @@ def estimate(shape: Shape, settings: Settings, ranks: int, device: str, completi
         kept = tokens * layers * text.hidden_size + patches * shape.tower_layers * shape.tower_width
         kept += 2 * max(tokens * layer_activations, patches * shape.tower_layer_activations)
     else:
-        kept = tokens * layers * layer_activations + patches * shape.tower_layers * shape.tower_layer_activations
+        kept = tokens * layers * layer_activations
+        kept += patches * shape.tower_layer_activations * (shape.tower_layers if sharded else 2)
+    if not (sharded or whole_tower):  # Learner.encode: each block's input and attention, for the batch's pictures
+        encoded = (questions if settings.method == "grpo" else prompts) * shape.prompt_patches
+        resident += size * encoded * shape.tower_layers * 2 * shape.tower_width
     in_use = shape.root_weights + 2 * (shape.weights - shape.vision_weights - shape.root_weights) / layers
     gathered = in_use * sharded * (size if settings.lora_rank else 2 * size + 4)  # whole weights, and their gradients
     update = 4 * trained / ranks + gathered + SLACK * (size * kept + 12 * LOGIT_CHUNK * text.vocab_size)

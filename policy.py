@@ -26,6 +26,8 @@ from torch.nn.utils.rnn import pad_sequence
 from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
+from cpu_linear import CpuLinear
+
 FAMILIES = ("qwen2_5_vl", "internvl", "idefics3", "smolvlm")  # SmolVLM's checkpoints have either of the last two types
 DEFAULT_MAX_PIXELS = 512 * 512
 LOGIT_CHUNK = 256  # tokens whose logits exist at one time
@@ -163,17 +165,6 @@ def bound_images(processor: Any, config: Any, max_pixels: int) -> int:
     return max_pixels // token_side**2
 
 
-class ThinLinear(nn.Linear):
-    """For the few rows of a decode step, a CPU computes W @ x.T up to twice as fast as x @ W.T."""
-
-    def forward(self, x: Tensor) -> Tensor:
-        rows = x.flatten(0, -2)
-        if not x.is_cpu or torch.is_grad_enabled() or not 6 < len(rows) <= 64:
-            return super().forward(x)
-        y = (self.weight @ rows.T).T.contiguous().unflatten(0, x.shape[:-1])
-        return y if self.bias is None else y + self.bias
-
-
 class Policy(nn.Module):
     """The model behind one forward(), which is what FSDP wraps."""
 
@@ -181,7 +172,7 @@ class Policy(nn.Module):
         super().__init__()
         self.model, self.processor, self.frozen_vision = model.eval(), processor, freeze_vision  # eval: no dropout
         self.temperature = 1.0
-        self.features: OrderedDict[bytes, Tensor] = OrderedDict()
+        self.features: OrderedDict[bytes, Tensor] = OrderedDict()  # by digest: see frozen_tower, Learner.encode
         self.filler = processor.prompt([Image.new("RGB", (32, 32), "white")])  # for a rank with nothing to do
         stops = model.generation_config.eos_token_id  # the only thing read from it: its sampling is nearly greedy
         self.stops = {processor.tokenizer.eos_token_id, *(stops if isinstance(stops, list) else [stops])} - {None}
@@ -190,13 +181,13 @@ class Policy(nn.Module):
         assert model.get_decoder().config._attn_implementation == "cr3"
         if getattr(rotary := model.get_decoder().rotary_emb, "rope_type", "") == "dynamic":
             rotary.rope_type = "default"  # equal within the context, which we never pass; its check stalls every token
-        for layer in (*model.get_decoder().modules(), model.lm_head):
+        for layer in nn.ModuleList([*self.blocks(), model.lm_head]).modules():
             if type(layer) is nn.Linear:
-                layer.__class__ = ThinLinear
+                layer.__class__ = CpuLinear
+        if model.config.model_type in ("idefics3", "smolvlm"):  # transposed patches would cost every block two copies
+            model.get_encoder("image").embeddings.register_forward_hook(lambda _, __, patches: patches.contiguous())
         if recompute:
-            model.activation_checkpointing_enable()
-            for block in self.blocks():
-                block.training = True  # a block recomputes only in training mode; its children stay in eval mode
+            recompute_blocks(model)
         for parameter in self.vision_parameters():
             parameter.requires_grad_(not freeze_vision)
 
@@ -240,6 +231,8 @@ class Policy(nn.Module):
         distinct = {picture.digest: picture for picture in pictures or self.filler.pictures}
         if self.frozen_vision:
             features = {digest: self.frozen_tower(picture) for digest, picture in distinct.items()}
+        elif distinct.keys() <= self.features.keys():
+            features = {digest: self.features[digest] for digest in distinct}
         else:
             features = dict(zip(distinct, self.tower(list(distinct.values())), strict=True))
         if not pictures:
@@ -293,14 +286,24 @@ class Policy(nn.Module):
         index = torch.tensor([i for indices in predictors.values() for i in indices], device=self.device)
         targets = torch.tensor([token for _, tokens in predictors for token in tokens], device=self.device)
         hidden = self.run_row(groups).index_select(0, index)
-        chunks = zip(hidden.split(LOGIT_CHUNK), targets.split(LOGIT_CHUNK), strict=True)
-        logp = torch.cat([checkpoint(self.pick, *chunk, use_reentrant=False) for chunk in chunks])
+        # Kept logits would outweigh the model, so the backward pass recomputes them, but for the chunk it starts with.
+        *chunks, last = zip(hidden.split(LOGIT_CHUNK), targets.split(LOGIT_CHUNK), strict=True)
+        logp = torch.cat([*(checkpoint(self.pick, *chunk, use_reentrant=False) for chunk in chunks), self.pick(*last)])
         by_pair = dict(zip(predictors, logp.split([len(tokens) for _, tokens in predictors]), strict=True))
         return pad_sequence([by_pair[pair] for pair in pairs], batch_first=True)
 
     def pick(self, hidden: Tensor, tokens: Tensor) -> Tensor:
-        """The log-probs of these tokens. Recomputed in the backward pass: kept logits would outweigh the model."""
+        """The log-probs of these tokens."""
         return self.log_probs(hidden).gather(1, tokens[:, None])[:, 0]
+
+
+def recompute_blocks(model: Any, **options: Any) -> None:
+    """Have each block of a model, or of its tower, keep only its input. The options are checkpoint()'s."""
+    model.activation_checkpointing_enable({"use_reentrant": False, **options})
+    model.disable_input_require_grads()  # a hook that only reentrant checkpoints need
+    for block in model.modules():
+        if isinstance(block, GradientCheckpointingLayer):
+            block.training = True  # a block recomputes only in training mode; its children stay in eval mode
 
 
 def shared_prompt_attention(

@@ -126,7 +126,7 @@ def compiled_step() -> Callable[..., Tensor]:
     return torch.compile(decode_step, fullgraph=True, mode="reduce-overhead")  # on a GPU, that mode is CUDA graphs
 
 
-@torch.no_grad()
+@torch.inference_mode()
 def rollout(
     policy: Policy,
     prompts: Sequence[Prompt],
@@ -134,7 +134,7 @@ def rollout(
     group_size: int = 1,
     seeds: Sequence[int] | None = None,  # one a prompt, so that its draws do not depend on batch or rank; None: greedy
     compile: bool = False,
-    timings: dict[str, float] | None = None,  # receives prefill_s and decode_s
+    timings: dict[str, float] | None = None,  # prefill_s and decode_s are added to it
 ) -> list[list[Completion]]:
     """G completions for each prompt."""
     if not prompts:
@@ -186,5 +186,6 @@ def rollout(
         for row, row_logp, length in zip(tokens.T.tolist(), logps.T.tolist(), lengths.tolist(), strict=True)
     ]
     if timings is not None:
-        timings.update(prefill_s=prefilled - started, decode_s=time.perf_counter() - prefilled)
+        for name, seconds in (("prefill_s", prefilled - started), ("decode_s", time.perf_counter() - prefilled)):
+            timings[name] = timings.get(name, 0.0) + seconds
     return [completions[start : start + group_size] for start in range(0, total, group_size)]

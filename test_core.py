@@ -14,6 +14,7 @@ import pytest
 import torch
 from pytest import approx
 
+import cpu_linear
 import grpo
 import mixer
 import policy as policy_module
@@ -250,6 +251,34 @@ def test_the_gradient_is_that_of_the_stock_forward(tiny, family, monkeypatch, re
     assert_same_gradients(found, gradients(model))
 
 
+@pytest.mark.parametrize("budget", [1, 10_000])
+def test_one_pass_of_the_tower_serves_the_rollout_and_the_gradient(tiny, family, budget):
+    learner, model = learner_for(tiny(family), family, token_budget=budget), stock_model(tiny(family))
+    policy, tower, seen, found = learner.policy, learner.policy.tower, [], {}
+    policy.tower = lambda pictures: seen.extend(picture.digest for picture in pictures) or tower(pictures)
+    learner.max_grad_norm = math.inf
+    learner.optimizer.register_step_pre_hook(lambda *_: found.update(gradients(policy.model)))
+    all_parts = [PARTS[0], PARTS[1], PARTS[1][::-1]]  # a tied group, then two that share their pictures
+    prompts, samples = prompts_for(policy, all_parts), []
+    expected = rollout(policy, prompts, 3)
+    seen.clear()
+    learner.encode(prompts)
+    for [ours], [plain] in zip(rollout(policy, prompts, 3), expected, strict=True):
+        assert ours.tokens == plain.tokens and ours.logp == approx(plain.logp, abs=1e-4)
+    for parts, prompt in zip(all_parts[1:], prompts[1:], strict=True):
+        for tokens, advantage in zip(COMPLETIONS[1], ADVANTAGES[1], strict=True):
+            (-advantage * stock_logp(model, policy.processor.stock, parts, tokens).sum()).backward()
+            samples.append(Sample(prompt, tokens, 1.0, advantage))
+    train.grpo_update(learner, Settings(model=""), samples, lr=0.01)
+    assert_same_gradients(found, gradients(model))
+    assert len(seen) == len(set(seen)) == 3
+
+    model.load_state_dict(policy.model.state_dict())  # no picture's features may outlive the weights that made them
+    for parts, prompt in zip(all_parts, prompts, strict=True):
+        stock = stock_logp(model, policy.processor.stock, parts, [40, 2])
+        assert policy([prompt], [[40, 2]])[0].tolist() == approx(stock.tolist(), abs=1e-4)
+
+
 def test_sampling_and_training_share_a_temperature(tiny):
     """So cold that completions begin alike, and share rows of the cache until they part."""
     hot, cold = (learner_for(tiny("qwen"), "qwen", temperature=temperature).policy for temperature in (1.0, 0.2))
@@ -335,10 +364,16 @@ def test_a_gpus_longer_stages_change_no_sample(policy, monkeypatch):
         assert one.tokens == other.tokens and one.logp == approx(other.logp, abs=1e-4)
 
 
-@torch.no_grad()
-def test_a_thin_product_is_the_plain_one():
-    layer, x = policy_module.ThinLinear(8, 5), torch.randn(12, 1, 8)
-    torch.testing.assert_close(layer(x), x @ layer.weight.T + layer.bias)
+@pytest.mark.parametrize("convolve", [False, True])
+@pytest.mark.parametrize("shape", [(1, 1), (12, 1), (2, 300)])
+def test_a_cpus_faster_products_are_the_plain_one(monkeypatch, convolve, shape):
+    monkeypatch.setattr(cpu_linear, "CONVOLVE", convolve)
+    layer, x = cpu_linear.CpuLinear(48, 40), torch.randn(*shape, 48, requires_grad=True)
+    plain, upstream = x @ layer.weight.T + layer.bias, torch.randn(*shape, 40)
+    with torch.no_grad():
+        torch.testing.assert_close(layer(x), plain)
+    ours, theirs = (torch.autograd.grad(y, [x, *layer.parameters()], upstream) for y in (layer(x), plain))
+    torch.testing.assert_close(ours, theirs, atol=1e-3, rtol=1e-4)
 
 
 def test_a_seed_fixes_a_prompts_samples_in_any_batch(policy):

@@ -9,6 +9,7 @@ from dataclasses import fields
 import pytest
 import torch
 from pytest import approx
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import memory
 import mixer
@@ -245,6 +246,44 @@ def test_the_reference_stays_the_model_that_training_started_from(tiny, more):
     assert learner.reference_logp(batch)[0].tolist() == approx(expected.tolist(), abs=1e-4)
     assert (learner.reference is None) == ("lora_rank" in more)
     assert Learner(Settings(settings.model), learner.policy.processor, DEVICE).reference is None
+
+
+def test_the_reference_does_not_see_the_trained_towers_features(tiny):
+    settings, parts = Settings(tiny("internvl"), beta=0.1), [noise(60, 60), "What?"]
+    learner = Learner(settings, Processor(settings.model), DEVICE)
+    batch = [Sample(learner.policy.processor.prompt(parts), [40, 41, 2], 1 / 3, advantage=1.0)]
+    before = learner.reference_logp(batch)
+    train.grpo_update(learner, settings, batch, lr=0.01)
+    learner.encode([batch[0].prompt])
+    assert torch.equal(learner.reference_logp(batch), before)
+
+
+def test_adam_starts_afresh_after_the_warm_up(tiny):
+    learner = Learner(Settings(tiny("qwen")), Processor(tiny("qwen")), DEVICE)
+    weight = learner.weights[0]
+    for gradient in (5.0, -1.0):  # Adam's first step is the rate, against the gradient's sign
+        weight.data.zero_()
+        weight.grad = torch.full_like(weight, gradient)
+        learner.optimizer.step()
+        assert weight.mean().item() == approx(-1e-6 * gradient / abs(gradient), rel=1e-3)
+        learner.end_warmup()
+
+
+def test_encoding_keeps_only_block_inputs_and_attention(tiny):
+    learner = Learner(Settings(tiny("smolvlm")), Processor(tiny("smolvlm"), 16384), torch.device("cpu"))
+    learner.encode([learner.policy.processor.prompt([noise(60, 60)])])
+    [output], runs = learner.encoded.values(), []
+    block = learner.policy.model.get_encoder("image").encoder.layers[0]
+    block.mlp.fc1.register_forward_hook(lambda *_: runs.append("mlp"))
+
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+            runs.extend(["attention"] * ("attention" in str(operator) and "backward" not in str(operator)))
+            return operator(*args, **kwargs or {})
+
+    with Watch():
+        output.sum().backward()
+    assert runs == ["mlp"]
 
 
 def test_after_a_warm_up_the_reference_is_the_warmed_up_model(run):
