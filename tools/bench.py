@@ -107,7 +107,7 @@ def matmul_rate(device: torch.device, bf16: bool) -> float:
 
 
 def run_ours(work: Workload, model: str, questions: list[tasks.Question], compile: bool) -> Figures:
-    """train.grpo_step itself. Only the lengths and the rewards are forced."""
+    """train.grpo_step itself. Only the lengths, the last tokens and the rewards are forced."""
     rows, flops = itertools.cycle(range(work.questions * GROUP)), 0
 
     def count(layer: Any, inputs: Any, output: torch.Tensor) -> None:  # linear layers only, and nothing recomputed
@@ -117,7 +117,11 @@ def run_ours(work: Workload, model: str, questions: list[tasks.Question], compil
 
     def forced_rollout(policy: Any, prompts: Any, _: int, *rest: Any) -> Any:
         policy.stops = set()
-        return rollout(policy, prompts, work.lengths(), *rest)
+        groups = rollout(policy, prompts, work.lengths(), *rest)
+        for group in groups:  # the update would run equal completions once, which is less work than TRL is given
+            for n, completion in enumerate(group):
+                completion.tokens[-1] = 100 + n
+        return groups
 
     vars(train).update(rollout=forced_rollout, reward=lambda *_: {"reward": work.reward(next(rows))})
     with fsdp.ranks() as device:
