@@ -61,7 +61,7 @@ class Workload:
 
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 WORKLOADS = {
-    "headline": Workload(SMOLVLM, trl_micro_batch=2),
+    "headline": Workload(SMOLVLM),
     "long": Workload("small-qwen", shortest=16, longest=1024, trl_micro_batch=1),
     "tied": Workload(SMOLVLM, tied=True),
     **{f"length-{n}": Workload("small-qwen", shortest=n, longest=n) for n in (16, 128, 1024)},
