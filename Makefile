@@ -13,7 +13,7 @@ KEEP_MEMORY := MALLOC_MMAP_MAX_=0 MALLOC_TRIM_THRESHOLD_=2000000000
 .PHONY: demo test lint
 
 demo: $(VENV)/.cr3-run
-	@echo "Training SmolVLM-256M on drawn scenes: 20 to 30 minutes on 2 cores and 8 GB of memory, after a 0.5 GB download."
+	@echo "Training SmolVLM-256M on drawn scenes: 20 minutes or more on 2 cores and about 9 GB of memory, after a 0.5 GB download."
 	@echo "Ctrl-C saves, and make demo continues. To start again, delete $(OUT)."
 	$(BIN)/python scenes.py $(OUT)/scenes --test 36
 	$(KEEP_MEMORY) $(BIN)/python train.py $(DEMO) --data $(OUT)/scenes/triplets.jsonl --seed $(SEED) --out $(OUT) --resume
