@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import datetime
+import math
 import os
 import signal
 import sys
@@ -143,7 +144,17 @@ def has_bf16(device: torch.device) -> bool:
 
 
 def whole(tensor: Tensor) -> Tensor:
-    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+    """All of a tensor that may be spread over the ranks, on every rank. A collective."""
+    if not isinstance(tensor, DTensor):
+        return tensor
+    if tensor.is_cuda or not tensor.placements[0].is_shard(0):
+        return tensor.full_tensor()
+    # On gloo, full_tensor() is a coalesced all-gather, after which two of its threads can free one string twice.
+    rows, mine = math.ceil(len(tensor) / world_size()), tensor.to_local()
+    padded = mine.new_zeros(world_size(), rows, *tensor.shape[1:])
+    padded[rank(), : len(mine)] = mine
+    dist.all_gather(list(padded), padded[rank()].clone())
+    return padded.flatten(0, 1)[: len(tensor)]
 
 
 def cast(module: nn.Module, device: torch.device, dtype: torch.dtype) -> None:

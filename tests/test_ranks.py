@@ -8,7 +8,8 @@ import time
 import pytest
 import torch
 from pytest import approx
-from torch.distributed.tensor import DTensor
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 
 import checkpoint
 import fsdp
@@ -45,6 +46,23 @@ GROUPS = [
     (0, [[60, 2], [61]], [1.0, -1.0]),
 ]
 CASES = {"all": [0, 1, 2], "first tied": [1, 2], "only first": [0], "all tied": []}
+
+
+def gather_uneven_shards():
+    with fsdp.ranks():
+        mesh = init_device_mesh("cpu", (3,))
+        for shape in [(6, 2), (7, 2, 3), (4,), (1, 5)]:  # the last two leave a rank with nothing
+            for dtype in (torch.float32, torch.bfloat16):
+                tensor = torch.arange(torch.Size(shape).numel(), dtype=dtype).view(shape)
+                sharded = distribute_tensor(tensor, mesh, [Shard(0)])
+                with torch.profiler.profile() as profile:
+                    torch.testing.assert_close(fsdp.whole(sharded), tensor, rtol=0, atol=0)
+                calls = {event.name for event in profile.events() if "c10d" in event.name}
+                assert calls == {"c10d::allgather_"}, calls
+
+
+def test_shards_are_joined_without_the_collective_that_corrupts_gloos_heap():
+    run_ranks(3, gather_uneven_shards)
 
 
 def save_gradients(model, changes, file):
