@@ -1,7 +1,7 @@
 """Save, resume and export. A folder gets its real name only once it is whole, so a crash leaves the last one good.
 
-DIR/checkpoints/step-N/ holds the trained weights and Adam's state (torch.distributed.checkpoint) and progress.json.
-Frozen weights come from --model again; so does the KL reference, unless a warm-up has changed it.
+DIR/checkpoints/step-N/ holds the trained parameters and Adam's state (torch.distributed.checkpoint) and progress.json.
+Frozen parameters come from --model again; so does the KL reference, unless a warm-up has changed it.
 """
 
 import json
@@ -22,24 +22,30 @@ import fsdp
 
 def finished(folder: Path) -> list[Path]:
     """The whole checkpoints in this folder, oldest first."""
-    found = [path for path in folder.glob("step-*") if path.name[5:].isdigit() and (path / "progress.json").exists()]
-    return sorted(found, key=lambda path: int(path.name[5:]))
+    found = []
+    for path in folder.glob("step-*"):
+        number = path.name.removeprefix("step-")
+        if number.isdigit() and (path / "progress.json").exists():
+            found.append((int(number), path))
+    return [path for _, path in sorted(found)]
+
+
+def flush(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    os.fsync(descriptor)
+    os.close(descriptor)
 
 
 def publish(partial: Path, target: Path) -> None:
     """Flush a written folder to the disk, then give it its name. Whatever had that name goes last."""
     for path in [*partial.iterdir(), partial]:
-        descriptor = os.open(path, os.O_RDONLY)
-        os.fsync(descriptor)
-        os.close(descriptor)
+        flush(path)
     replaced = target.with_name(target.name + ".old")
     shutil.rmtree(replaced, ignore_errors=True)
     if target.exists():
         target.rename(replaced)
     partial.rename(target)
-    descriptor = os.open(target.parent, os.O_RDONLY)
-    os.fsync(descriptor)
-    os.close(descriptor)
+    flush(target.parent)
     shutil.rmtree(replaced, ignore_errors=True)
 
 
@@ -58,12 +64,17 @@ def save(folder: Path, state: dict[str, Tensor], progress: dict[str, Any], keep:
             dcp.save(state, checkpoint_id=partial)
     except dcp.CheckpointException as error:
         shutil.rmtree(partial, ignore_errors=True)
-        cause = next(iter(error.failures.values()))[0]
+        cause = first_failure(error)
         raise OSError(
             f"could not write {partial} ({cause.__context__ or cause}). Earlier checkpoints are intact: "
             "free some disk space, then add --resume"
         ) from None
     fsdp.on_first_rank(finish)
+
+
+def first_failure(error: dcp.CheckpointException) -> BaseException:
+    failure, _ = next(iter(error.failures.values()))
+    return failure
 
 
 class DataOnly(pickle.Unpickler):
@@ -99,27 +110,26 @@ def load(path: Path, state: dict[str, Tensor]) -> dict[str, Any]:
             dcp.load(state, storage_reader=Reader(path))
         return json.loads((path / "progress.json").read_text())
     except (dcp.CheckpointException, OSError, ValueError, EOFError, pickle.UnpicklingError) as error:
-        cause = next(iter(error.failures.values()))[0] if isinstance(error, dcp.CheckpointException) else error
+        cause = first_failure(error) if isinstance(error, dcp.CheckpointException) else error
         raise OSError(f"cannot load {path}: {cause}. Move it away to resume from the one before") from None
 
 
 def export(target: Path, model: Any, processor: Any, merge: Callable[[dict[str, Tensor]], dict[str, Tensor]]) -> None:
     """Write a plain transformers folder, in fp32: rounding to bf16 would undo much of a run at a rate of 1e-6."""
-    weights = {}
-    for name, weight in model.named_parameters():  # lists a tied weight once
-        gathered = fsdp.whole(weight.detach())
+    parameters = {}
+    for name, parameter in model.named_parameters():  # lists a tied one once
+        gathered = fsdp.whole(parameter.detach())
         if fsdp.rank() == 0:
-            weights[name] = gathered.to("cpu", torch.float32)
+            parameters[name] = gathered.to("cpu", torch.float32)
 
     def write() -> None:
         partial = target.with_name(target.name + ".partial")
         shutil.rmtree(partial, ignore_errors=True)
+        config = type(model.config).from_dict(model.config.to_dict())
         with torch.device("meta"):  # a stock model: the live one has FSDP's class names, and maybe adapters
-            plain = type(model)._from_config(
-                model.config.__class__.from_dict(model.config.to_dict()), dtype=torch.float32
-            )
+            plain = type(model)._from_config(config, dtype=torch.float32)
         plain.generation_config = model.generation_config
-        plain.save_pretrained(partial, state_dict=merge(weights))
+        plain.save_pretrained(partial, state_dict=merge(parameters))
         processor.save_pretrained(partial)
         publish(partial, target)
 

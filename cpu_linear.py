@@ -18,19 +18,22 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """F.linear for a matrix x. As a convolution, x is an image one pixel wide, and its columns are the channels."""
     if not CONVOLVE:
         return F.linear(x, weight, bias)
-    return (
-        F.conv2d(x[None, :, None].permute(0, 3, 1, 2), weight[:, :, None, None], bias).permute(0, 2, 3, 1).flatten(0, 2)
-    )
+    image = x[None, :, None].permute(0, 3, 1, 2)  # [1, in, n, 1]
+    convolved = F.conv2d(image, weight[:, :, None, None], bias)  # [1, out, n, 1]
+    return convolved.permute(0, 2, 3, 1).flatten(0, 2)
 
 
 class CpuLinear(nn.Linear):
     def forward(self, x: Tensor) -> Tensor:
-        rows = x.flatten(0, -2)
-        if x.is_cpu and 6 < len(rows) <= 64 and not torch.is_grad_enabled():  # decoding: W @ x.T is up to twice as fast
-            y = linear(self.weight, rows).T.contiguous()
-            y = y if self.bias is None else y + self.bias
-        elif x.is_cpu and len(rows) > 64 and self.out_features < 16384:  # the output head gains nothing
-            y = linear(rows, self.weight, self.bias)
+        if not x.is_cpu:
+            return super().forward(x)
+        vectors = x.flatten(0, -2)
+        if 6 < len(vectors) <= 64 and not torch.is_grad_enabled():  # decoding: W @ x.T is up to twice as fast
+            y = linear(self.weight, vectors).T.contiguous()
+            if self.bias is not None:
+                y = y + self.bias
+        elif len(vectors) > 64 and self.out_features < 16384:  # the output head gains nothing
+            y = linear(vectors, self.weight, self.bias)
         else:
             return super().forward(x)
         return y.unflatten(0, x.shape[:-1])

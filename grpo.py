@@ -1,6 +1,6 @@
 """GRPO on tensors: the advantage (Eq. 1) and the objective (Eq. 2).
 
-N counts completions, T their tokens, G the completions of one question.
+N counts completions, T their tokens, G the completions of one question, which are its *group*.
 """
 
 import torch
@@ -14,12 +14,13 @@ def group_advantages(rewards: Tensor) -> Tensor:
     tensor([[ 1.4997, -0.4999, -0.4999, -0.4999],
             [ 0.0000,  0.0000,  0.0000,  0.0000]])
     """
-    if rewards.shape[-1] < 2:
+    group_size = rewards.shape[-1]
+    if group_size < 2:
         raise ValueError("GRPO compares the completions of a question, so a group needs at least 2")
     rewards = rewards.float()
     centred = rewards - rewards.mean(-1, keepdim=True)
-    deviation = (centred.square().sum(-1, keepdim=True) / (rewards.shape[-1] - 1)).sqrt()
-    advantages = centred / (deviation + 1e-4)
+    variance = centred.square().sum(-1, keepdim=True) / (group_size - 1)
+    advantages = centred / (variance.sqrt() + 1e-4)
     tied = (rewards == rewards[..., :1]).all(-1, keepdim=True)
     return advantages.masked_fill(tied, 0.0)  # exactly 0: the mean of equal floats can be off by a rounding error
 
@@ -38,7 +39,7 @@ def token_weights(lengths: Tensor) -> Tensor:
 def grpo_loss(
     logp: Tensor,  # [N, T] log-probs of the sampled tokens under the policy being trained
     old_logp: Tensor,  # [N, T] the same under the policy that sampled them
-    advantages: Tensor,  # [N]
+    advantages: Tensor,  # [N], or [N, T] for one a token
     mask: Tensor,  # [N, T] true on a completion's tokens, its stop token included
     *,
     clip: float = 0.2,
@@ -52,15 +53,41 @@ def grpo_loss(
     tensor(-1.2000)
     """
     mask = mask.bool()
+    if weights is None:
+        weights = token_weights(mask.sum(-1))
+    advantages = for_each_token(advantages, mask)
+    weights = for_each_token(weights, mask)
+
     log_ratio = torch.where(mask, logp - old_logp, 0.0)  # mask before exp: padding could overflow, and inf * 0 is NaN
     ratio = log_ratio.exp()
     clipped = ratio.clamp(1 - clip, 1 + clip)
-    objective = torch.minimum(ratio * advantages[:, None], clipped * advantages[:, None])
+    objective = torch.minimum(ratio * advantages, clipped * advantages)
     if beta:
         if ref_logp is None:
             raise ValueError("beta > 0 needs ref_logp")
-        gap = torch.where(mask, ref_logp - logp, 0.0)
-        objective = objective - beta * (gap.exp() - gap - 1)  # the k3 estimator of KL(policy || reference)
-    if weights is None:
-        weights = token_weights(mask.sum(-1))
-    return -(objective * mask * weights[:, None]).sum()
+        objective = objective - beta * kl_estimate(logp, ref_logp, mask)
+    return -(objective * mask * weights).sum()
+
+
+def kl_estimate(logp: Tensor, ref_logp: Tensor, mask: Tensor) -> Tensor:
+    """KL(policy || reference) of Eq. 2, estimated from each sampled token by r - log r - 1, with r = π_ref / π.
+
+    This is the k3 estimator: it is never negative, and its mean over the policy's tokens is the KL. All [N, T].
+
+    >>> kl_estimate(torch.tensor([[0.25, 0.5]]).log(), torch.tensor([[0.5, 0.5]]).log(), torch.tensor([[True, True]]))
+    tensor([[0.3069, 0.0000]])
+    """
+    log_r = torch.where(mask, ref_logp - logp, 0.0)
+    return log_r.exp() - log_r - 1
+
+
+def for_each_token(values: Tensor, mask: Tensor) -> Tensor:
+    """[N] or [N, T] -> [N, T]. Any other shape would broadcast into a loss that means something else."""
+    columns = values[:, None] if values.ndim == 1 else values
+    count, length = mask.shape
+    if columns.ndim != 2 or columns.shape[0] not in (1, count) or columns.shape[1] not in (1, length):
+        raise ValueError(
+            f"give advantages and weights for each completion, [{count}], or for each token, [{count}, {length}]; "
+            f"these are {list(values.shape)}"
+        )
+    return columns.expand(count, length)

@@ -1,22 +1,61 @@
-"""The policy with its optimizer: loading it onto the ranks, and one gradient step over token-budget micro-batches."""
+"""The policy with its optimizer and its KL reference. An update is:
 
-import itertools
+    for batch in learner.micro_batches(samples):
+        logp = learner.logp(batch)
+        learner.backward(loss_of(logp))
+    learner.optimizer_step(lr)
+
+The loss must be a sum over the samples. Its gradient is then the same however micro-batches and ranks share them out.
+"""
+
 import math
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from functools import partial
 
 import torch
-from torch import Tensor
-from torch.utils.checkpoint import create_selective_checkpoint_contexts
+from torch import Tensor, nn
 
 import fsdp
 import lora
-from policy import Policy, Processor, Prompt, load_policy, recompute_blocks
+from fsdp import every_rank
+from internals import shared_tower
+from internals.batching import pack
+from internals.shared_tower import ATTENTION  # noqa: F401
+from policy import Policy, Processor, Prompt, load_policy
+from rollout import Completion
 from settings import Settings
+from tasks import Question
 
-ATTENTION = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default  # slow to redo, and small to keep
+
+@dataclass(frozen=True)
+class Group:
+    """A question's G completions, and what became of them. Each list has an entry a completion."""
+
+    question: Question
+    completions: list[Completion]
+    texts: list[str]
+    scores: list[dict[str, float]]  # from rewards.score()
+    advantages: list[float]
+    prompt: Prompt | None = None  # only on the rank that sampled the group
+
+    @property
+    def tied(self) -> bool:
+        """All rewards are equal, so all advantages are 0."""
+        return not any(self.advantages)
+
+    def record(self) -> dict[str, object]:
+        """The group's entry in samples.jsonl."""
+        return {
+            "id": self.question.id,
+            "task": self.question.task,
+            "question": self.question.text,
+            "images": [str(image) for image in self.question.images],
+            "answer": self.question.answer,
+            "completions": self.texts,
+            "rewards": [score["reward"] for score in self.scores],
+            "advantages": self.advantages,
+        }
 
 
 @dataclass(frozen=True)
@@ -26,20 +65,48 @@ class Sample:
     prompt: Prompt
     tokens: list[int]
     weight: float  # of each of its tokens in the loss: grpo.token_weights
-    advantage: float = 0.0
-    sampled_logp: Sequence[float] = ()
+    advantage: float | Sequence[float] = 0.0  # one for the completion, or one for each token
+    sampled_logp: Sequence[float] = ()  # only for the log
+
+
+def as_tensors(batch: Sequence[Sample], device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
+    """A micro-batch's advantages [n], token weights [n], and mask [n, T], which is false on padding.
+
+    If any sample has an advantage for each token, the advantages are [n, T].
+    """
+    lengths = torch.tensor([len(sample.tokens) for sample in batch])
+    mask = torch.arange(int(lengths.max())) < lengths[:, None]
+    weights = torch.tensor([sample.weight for sample in batch], dtype=torch.float32)
+    given = [torch.as_tensor(sample.advantage, dtype=torch.float32) for sample in batch]
+    if all(advantage.ndim == 0 for advantage in given):
+        advantages = torch.stack(given)
+    else:
+        advantages = torch.zeros(mask.shape)
+        for i, (advantage, length) in enumerate(zip(given, lengths.tolist(), strict=True)):
+            if advantage.shape not in ((), (length,)):
+                raise ValueError(f"a completion of {length} tokens has advantages of shape {list(advantage.shape)}")
+            advantages[i, :length] = advantage
+    return advantages.to(device), weights.to(device), mask.to(device)
 
 
 class Learner:
     def __init__(self, settings: Settings, processor: Processor, device: torch.device) -> None:
+        self.settings = settings
+        self.token_budget = settings.token_budget or 1024
+        self.max_grad_norm = settings.max_grad_norm
+        self.warms_up = settings.format_warmup > 0
         dtype = torch.bfloat16 if settings.dtype == "bf16" else torch.float32
         freeze_vision = settings.freeze_vision or settings.lora_rank > 0
-        self.token_budget = settings.token_budget or 1024
+
         self.policy = load_policy(settings.model, processor, freeze_vision, settings.recompute == "on")
         self.policy.temperature = settings.temperature
         if settings.lora_rank:
-            lora.add_adapters(self.policy, self.policy.model.get_decoder().layers, settings.lora_rank, settings.seed)
-        self.sampler = place(self.policy, device, dtype)  # `with learner.sampler() as policy:` lends an unsharded one
+            layers = self.policy.model.get_decoder().layers
+            lora.add_adapters(self.policy, layers, settings.lora_rank, settings.seed)
+        # `with learner.sampler() as policy:` lends the policy whole, to sample from. Every rank must enter it.
+        self.sampler = place(self.policy, device, dtype)
+
+        # π_ref of Eq. 2. With LoRA it is the policy itself, with its adapters off.
         self.reference: Policy | None = None
         if settings.beta and settings.method == "grpo" and not settings.lora_rank:
             self.reference = load_policy(settings.model, processor, freeze_vision).requires_grad_(False)
@@ -47,18 +114,95 @@ class Learner:
             if freeze_vision:  # the two towers stay equal
                 self.reference.features = self.policy.features
             place(self.reference, device, dtype)
+
         # Sharded ranks would have to agree on every call of the tower, and so could not skip a tied group's pictures.
         self.shares_tower = not (freeze_vision or fsdp.shards(dtype))
-        if self.shares_tower:  # encode() holds a whole batch's graphs, so they must be small
-            keep = partial(create_selective_checkpoint_contexts, [ATTENTION])
-            recompute_blocks(self.policy.model.get_encoder("image"), context_fn=keep)
-        self.encoded: dict[bytes, Tensor] = {}  # the tower's outputs with their graphs, from encode() until step()
-        self.max_grad_norm, self.warms_up = settings.max_grad_norm, settings.format_warmup > 0
-        self.weights = [weight for weight in self.policy.parameters() if weight.requires_grad]
-        self.optimizer = torch.optim.AdamW(self.weights, settings.lr, weight_decay=0.0, fused=True)
-        for weight in self.weights:  # now, and not at its first gradient: a checkpoint is loaded into these
-            moments = {key: torch.zeros_like(weight) for key in ("exp_avg", "exp_avg_sq")}
-            self.optimizer.state[weight] = {"step": torch.zeros((), device=weight.device), **moments}
+        self.shared_tower = shared_tower.SharedTower(self.policy)
+        if self.shares_tower:
+            shared_tower.shrink_graphs(self.policy)
+
+        self.parameters = [parameter for parameter in self.policy.parameters() if parameter.requires_grad]
+        self.optimizer = adam(self.parameters, settings.lr)
+        self.optimizer.register_step_pre_hook(lambda *_: self.shared_tower.finish())  # if you call step() yourself
+        self.losses: list[Tensor] = []  # since the last optimizer step, for the log
+
+        # Also public by these names.
+        self.weights = self.parameters
+        self.encoded = self.shared_tower.outputs
+
+    # An update
+
+    @every_rank
+    def micro_batches(self, samples: Sequence[Sample]) -> list[list[Sample]]:
+        """The samples, in batches of --token-budget tokens. Every rank gets as many: some may be of weight 0."""
+        batches = pack(samples, self.token_budget)
+        count = max(1, *fsdp.gather(len(batches)))
+        stop = self.policy.processor.tokenizer.eos_token_id
+        filler = [Sample(self.policy.filler, [stop], weight=0.0)]
+        return batches + [filler] * (count - len(batches))
+
+    def logp(self, batch: Sequence[Sample]) -> Tensor:
+        """[n, T]: the log-probs of a micro-batch's tokens under the policy, padded with 0. Every rank must call it."""
+        return logp_under(self.policy, batch)
+
+    @torch.no_grad()
+    def reference_logp(self, batch: Sequence[Sample]) -> Tensor:
+        """The same under the model that GRPO started from."""
+        if self.reference is None:
+            with lora.adapters_off(self.policy):
+                return logp_under(self.policy, batch)
+        self.reference.temperature = self.policy.temperature
+        return logp_under(self.reference, batch)
+
+    def backward(self, loss: Tensor) -> None:
+        """loss.backward(), which you may also call yourself. This logs the loss, and is faster after encode()."""
+        with self.shared_tower.deferred():
+            loss.backward()
+        self.losses.append(loss.detach())
+
+    @every_rank
+    def optimizer_step(self, lr: float) -> dict[str, float]:
+        """Clip the gradient's norm, and take a step of Adam. A gradient that is not finite changes nothing."""
+        self.shared_tower.finish()
+        if fsdp.world_size() > 1:
+            for parameter in self.parameters:
+                if parameter.grad is not None:
+                    parameter.grad *= fsdp.world_size()  # FSDP averages over the ranks, and the loss is a sum
+        sharded_norm = torch.nn.utils.clip_grad_norm_(self.parameters, self.max_grad_norm)
+        norm = fsdp.whole(sharded_norm).item()  # over all shards, so the ranks agree on whether to skip
+        if math.isfinite(norm):
+            self.optimizer.param_groups[0]["lr"] = lr
+            self.optimizer.step()
+        self.optimizer.zero_grad()
+
+        loss = float(sum(self.losses)) if self.losses else math.nan
+        self.losses = []
+        return {"loss": fsdp.total(loss), "grad_norm": norm, "lr": lr, "skipped": not math.isfinite(norm)}
+
+    def step(
+        self, batches: list[list[Sample]], loss_of: Callable[[int, Tensor], Tensor], lr: float
+    ) -> dict[str, float]:
+        """A whole update in one call. `loss_of(i, logp)` is micro-batch i's part of the loss."""
+        for index, batch in enumerate(batches):
+            self.backward(loss_of(index, self.logp(batch)))
+        return self.optimizer_step(lr)
+
+    # Around it
+
+    def encode(self, prompts: Sequence[Prompt]) -> None:
+        """Only a speed-up: run a trained tower once a picture, for both the rollout and the next update."""
+        if self.shares_tower:
+            self.shared_tower.encode(prompts)
+
+    def follow(self, settings: Settings) -> None:
+        """Take up the settings that have been changed since the last call, as by a schedule."""
+        if settings.temperature != self.settings.temperature:
+            self.policy.temperature = settings.temperature
+        if settings.max_grad_norm != self.settings.max_grad_norm:
+            self.max_grad_norm = settings.max_grad_norm
+        if settings.beta and self.reference is None and not self.settings.lora_rank:
+            raise ValueError("beta is above 0, but a run that starts with --beta 0 keeps no reference: start above 0")
+        self.settings = settings
 
     @torch.no_grad()
     def end_warmup(self) -> None:
@@ -67,83 +211,43 @@ class Learner:
             for value in state.values():
                 value.zero_()
         if self.reference:
-            for frozen, weight in zip(self.reference.parameters(), self.policy.parameters(), strict=True):
-                frozen.copy_(weight)
+            for frozen, trained in zip(self.reference.parameters(), self.policy.parameters(), strict=True):
+                frozen.copy_(trained)
 
     def state(self) -> dict[str, Tensor]:
         """Everything that training changes, by name. Loading a checkpoint writes into these very tensors."""
         state = {}
-        for name, weight in self.policy.named_parameters():
-            if weight.requires_grad:
-                state[name] = weight.detach()
-                state |= {f"{name}/{key}": value for key, value in self.optimizer.state[weight].items()}
-                if self.warms_up and self.reference:
-                    state[f"{name}/reference"] = self.reference.get_parameter(name).detach()
+        for name, parameter in self.policy.named_parameters():
+            if not parameter.requires_grad:
+                continue
+            state[name] = parameter.detach()
+            for key, value in self.optimizer.state[parameter].items():
+                state[f"{name}/{key}"] = value
+            if self.warms_up and self.reference:
+                state[f"{name}/reference"] = self.reference.get_parameter(name).detach()
         return state
 
-    def encode(self, prompts: Sequence[Prompt]) -> None:
-        """Run a trained tower once a picture, for both the rollout and the next step(), which ends the sharing."""
-        if self.shares_tower:
-            for digest, picture in {p.digest: p for prompt in prompts for p in prompt.pictures}.items():
-                [self.encoded[digest]] = self.policy.tower([picture])
-                self.policy.features[digest] = self.encoded[digest].detach().requires_grad_()
 
-    def micro_batches(self, samples: Sequence[Sample]) -> list[list[Sample]]:
-        """As many on every rank, since each sharded pass is a collective. Ranks with too few add weightless ones."""
-        batches = pack(samples, self.token_budget)
-        filler = [Sample(self.policy.filler, [self.policy.processor.tokenizer.eos_token_id], weight=0.0)]
-        return batches + [filler] * (max(1, *fsdp.gather(len(batches))) - len(batches))
+def logp_under(policy: Policy, batch: Sequence[Sample]) -> Tensor:
+    prompts = [sample.prompt for sample in batch]
+    completions = [sample.tokens for sample in batch]
+    return policy(prompts, completions)
 
-    @torch.no_grad()
-    def reference_logp(self, batch: Sequence[Sample]) -> Tensor:
-        with lora.adapters_off(self.policy):
-            return (self.reference or self.policy)([s.prompt for s in batch], [s.tokens for s in batch])
 
-    def step(
-        self, batches: list[list[Sample]], loss_of: Callable[[int, Tensor], Tensor], lr: float
-    ) -> dict[str, float]:
-        """One optimizer step. `loss_of(i, logp)` is micro-batch i's part of the loss, which is summed over ranks."""
-        total = torch.zeros((), device=self.policy.device)
-        for index, batch in enumerate(batches):
-            loss = loss_of(index, self.policy([s.prompt for s in batch], [s.tokens for s in batch]))
-            (loss * fsdp.world_size()).backward()  # FSDP averages over ranks, and the weights are made for a sum
-            total += loss.detach()
-        while self.encoded:  # those backward passes stopped at encode()'s features: carry on through the tower
-            digest, output = self.encoded.popitem()
-            if (gradient := self.policy.features.pop(digest).grad) is not None:
-                output.backward(gradient)
-        # The norm is taken over all shards, so the ranks agree on whether to skip the step.
-        norm = fsdp.whole(torch.nn.utils.clip_grad_norm_(self.weights, self.max_grad_norm)).item()
-        if math.isfinite(norm):
-            self.optimizer.param_groups[0]["lr"] = lr
-            self.optimizer.step()
-        self.optimizer.zero_grad()
-        return {"loss": fsdp.total(total.item()), "grad_norm": norm, "lr": lr, "skipped": not math.isfinite(norm)}
+def adam(parameters: list[nn.Parameter], lr: float) -> torch.optim.AdamW:
+    """Its state is made at once, and not at the first step, because a checkpoint is loaded into it."""
+    optimizer = torch.optim.AdamW(parameters, lr, weight_decay=0.0, fused=True)
+    for parameter in parameters:
+        optimizer.state[parameter] = {
+            "step": torch.zeros((), device=parameter.device),
+            "exp_avg": torch.zeros_like(parameter),
+            "exp_avg_sq": torch.zeros_like(parameter),
+        }
+    return optimizer
 
 
 def place(policy: Policy, device: torch.device, dtype: torch.dtype) -> Callable[[], AbstractContextManager[Policy]]:
     """A frozen tower stays whole on each rank: its cache makes ranks call it unequally often."""
     replicated = policy.vision_parameters() if policy.frozen_vision else set()
-    return fsdp.place(policy, policy.blocks(), device, dtype, replicated, shared=[policy.processor, policy.features])
-
-
-def pack(samples: Sequence[Sample], budget: int) -> list[list[Sample]]:
-    """Whole groups into rows of at most `budget` tokens. A group that is too long for one is split, prompt repeated."""
-    rows: list[list[Sample]] = []
-    sizes: list[int] = []
-    for prompt, members in itertools.groupby(samples, lambda sample: sample.prompt):
-        equal: dict[tuple[int, ...], list[Sample]] = {}  # the policy runs equal completions once
-        for sample in members:
-            equal.setdefault(tuple(sample.tokens), []).append(sample)
-        if not rows or sizes[-1] + len(prompt) + sum(map(len, equal)) > budget:
-            rows.append([])
-            sizes.append(0)
-        sizes[-1] += len(prompt)
-        for tokens, copies in equal.items():
-            if rows[-1] and sizes[-1] + len(tokens) > max(budget, 2 * len(prompt)):  # never mostly a repeated prompt
-                rows.append([])
-                sizes.append(len(prompt))
-            rows[-1] += copies
-            sizes[-1] += len(tokens)
-    # Longest first: its activations then peak before any gradient takes up memory.
-    return [row for _, row in sorted(zip(sizes, rows, strict=True), key=lambda pair: -pair[0])]
+    shared = [policy.processor, policy.features]
+    return fsdp.place(policy, policy.blocks(), device, dtype, replicated, shared)

@@ -16,21 +16,27 @@ class LoraLinear(nn.Module):
 
     def __init__(self, base: nn.Linear, rank: int, generator: torch.Generator) -> None:
         super().__init__()
-        self.weight, self.bias, self.enabled = base.weight, base.bias, True
+        self.weight = base.weight
+        self.bias = base.bias
+        self.enabled = True
         bound = 1 / math.sqrt(base.in_features)
-        self.lora_a = nn.Parameter(torch.empty(rank, base.in_features).uniform_(-bound, bound, generator=generator))
+        initial = torch.empty(rank, base.in_features).uniform_(-bound, bound, generator=generator)
+        self.lora_a = nn.Parameter(initial)
         self.lora_b = nn.Parameter(torch.zeros(base.out_features, rank))  # zero: training starts at the base model
 
     def forward(self, x: Tensor) -> Tensor:
         y = F.linear(x, self.weight, self.bias)
-        return y + F.linear(SCALE * F.linear(x, self.lora_a), self.lora_b) if self.enabled else y
+        if not self.enabled:
+            return y
+        narrow = SCALE * F.linear(x, self.lora_a)  # [..., rank]
+        return y + F.linear(narrow, self.lora_b)
 
 
 def add_adapters(model: nn.Module, blocks: Iterable[nn.Module], rank: int, seed: int) -> None:
     """Freeze the model, and give an adapter to every linear layer of these blocks."""
     model.requires_grad_(False)
     generator = torch.Generator().manual_seed(seed)  # all ranks must draw the same A
-    for parent in [module for block in blocks for module in block.modules()]:
+    for parent in list(nn.ModuleList(blocks).modules()):
         for name, child in parent.named_children():
             if isinstance(child, nn.Linear):
                 setattr(parent, name, LoraLinear(child, rank, generator))
@@ -51,7 +57,8 @@ def adapters_off(model: nn.Module) -> Iterator[None]:
 
 def merge(weights: dict[str, Tensor]) -> dict[str, Tensor]:
     """Fold each adapter of an fp32 state dict into its W, in place."""
-    for layer in [name.removesuffix("lora_a") for name in weights if name.endswith(".lora_a")]:
+    layers = [name.removesuffix("lora_a") for name in weights if name.endswith(".lora_a")]
+    for layer in layers:
         change = SCALE * weights.pop(layer + "lora_b") @ weights.pop(layer + "lora_a")
         weights[layer + "weight"] = weights[layer + "weight"] + change
     return weights

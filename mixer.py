@@ -13,8 +13,10 @@ def task_proportions(scores: Mapping[str, float], alpha: float = 0.1) -> dict[st
     >>> task_proportions({"hard": 0.15, "fair": 0.4, "fine": 0.4}, alpha=0.1)
     {'hard': 0.5, 'fair': 0.25, 'fine': 0.25}
     """
-    # With alpha = 0, the tasks that score 0 share everything, which is the equation's limit.
-    return normalise({task: 1 / max(score + alpha, 1e-12) for task, score in scores.items()})
+    weights = {}
+    for task, score in scores.items():
+        weights[task] = 1 / max(score + alpha, 1e-12)  # with alpha = 0, the tasks that score 0 share everything
+    return normalise(weights)
 
 
 def first_mix(mixing: str, tasks: Sequence[str]) -> dict[str, float]:
@@ -23,18 +25,21 @@ def first_mix(mixing: str, tasks: Sequence[str]) -> dict[str, float]:
     >>> first_mix("a=3,b=1", ["a", "b", "c"])
     {'a': 0.75, 'b': 0.25, 'c': 0.0}
     """
-    weights = dict.fromkeys(tasks, float(mixing in ("dynamic", "uniform")))
-    if any(weights.values()):
-        return normalise(weights)
-    try:
-        for entry in mixing.split(","):
-            task, equals, weight = entry.partition("=")
-            weights[task.strip()] = float(weight) if equals else 1.0
-        if len(weights) == len(tasks) and all(0 <= weight < math.inf for weight in weights.values()):
-            return normalise(weights)
-    except (ValueError, ZeroDivisionError):
-        pass
-    raise ValueError(f"--mixing {mixing}: give dynamic, uniform, or TASK=SHARE,... with tasks from {', '.join(tasks)}")
+    if mixing in ("dynamic", "uniform"):
+        return normalise(dict.fromkeys(tasks, 1.0))
+    problem = f"--mixing {mixing}: give dynamic, uniform, or TASK=SHARE,... with tasks from {', '.join(tasks)}"
+    weights = dict.fromkeys(tasks, 0.0)
+    for entry in mixing.split(","):
+        task, equals, number = entry.partition("=")
+        try:
+            weights[task.strip()] = float(number) if equals else 1.0
+        except ValueError:
+            raise ValueError(problem) from None
+    all_known = len(weights) == len(tasks)
+    all_usable = all(0 <= weight < math.inf for weight in weights.values())
+    if not (all_known and all_usable and any(weights.values())):
+        raise ValueError(problem)
+    return normalise(weights)
 
 
 def draw_tasks(mix: Mapping[str, float], count: int, rng: random.Random) -> list[str]:
@@ -44,10 +49,11 @@ def draw_tasks(mix: Mapping[str, float], count: int, rng: random.Random) -> list
     ['a', 'a', 'a', 'b']
     """
     drawn: list[str] = []
-    edge = rng.random()
+    edge = rng.random()  # where the points start
     for task, share in mix.items():
         edge += share * count
-        drawn += [task] * (int(edge) - len(drawn))
+        points = int(edge) - len(drawn)
+        drawn += [task] * points
     return drawn
 
 

@@ -3,14 +3,22 @@
 import argparse
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import MISSING, Field, dataclass, field, fields
 from pathlib import Path
 from typing import Any, get_args
 
 CHOICES = {"method": ("grpo", "sft"), "dtype": ("auto", "fp32", "bf16"), "recompute": ("auto", "on", "off")}
-MINIMUM = dict.fromkeys(
-    "steps batch_size max_new_tokens updates_per_rollout eval_every max_pixels token_budget save_every keep".split(), 1
-)
+MINIMUM = {  # every other number may be 0
+    "steps": 1,
+    "batch_size": 1,
+    "max_new_tokens": 1,
+    "updates_per_rollout": 1,
+    "eval_every": 1,
+    "max_pixels": 1,
+    "token_budget": 1,
+    "save_every": 1,
+    "keep": 1,
+}
 
 
 def flag(default: Any, help: str, free: bool = False) -> Any:
@@ -47,7 +55,7 @@ class Settings:
 
     max_pixels: int | None = flag(None, "the most pixels of an image that the model sees (default: 262144)")
     freeze_vision: bool = flag(False, "do not train the vision tower and its projector")
-    lora_rank: int = flag(0, "train only adapters of this rank, on the decoder; 0 trains every weight")
+    lora_rank: int = flag(0, "train only adapters of this rank, on the decoder; 0 trains every parameter")
     dtype: str = flag("auto", "precision of computing; auto is bf16 on a GPU, else fp32")
     recompute: str = flag("auto", "activation checkpointing; auto is on for a GPU", free=True)
     token_budget: int | None = flag(None, "tokens a micro-batch (default: 8192 on a GPU, else 1024)", free=True)
@@ -61,8 +69,11 @@ class Settings:
     tensorboard: bool = flag(False, "also log to tensorboard/ in the run folder", free=True)
 
     def __post_init__(self) -> None:
+        minimum = dict(MINIMUM)
+        if self.method == "grpo":
+            minimum["group_size"] = 2
         for name, value in vars(self).items():
-            least = 2 if name == "group_size" and self.method == "grpo" else MINIMUM.get(name, 0)
+            least = minimum.get(name, 0)
             if isinstance(value, int | float) and not least <= value < math.inf:
                 raise ValueError(f"{dashed(name)} is {value}: it must be at least {least}")
         if 0 in (self.temperature, self.max_grad_norm):
@@ -77,9 +88,18 @@ class Settings:
             raise ValueError("--method sft answers without tags: leave out --format-warmup")
 
     @property
+    def questions_a_row(self) -> int:
+        return 4 if self.mirror else 1
+
+    @property
     def rows_a_step(self) -> int:
-        """--mirror makes four questions of a triplet. A batch may end with only the first two."""
-        return -(-self.batch_size // 4) if self.mirror else self.batch_size
+        """With --mirror, a batch may end with only the first two questions of a triplet."""
+        return math.ceil(self.batch_size / self.questions_a_row)
+
+    @property
+    def last_step(self) -> int:
+        """Steps count from 1, and the warm-up's come first."""
+        return self.format_warmup + (self.steps or 0)
 
     @property
     def folder(self) -> Path:
@@ -93,19 +113,25 @@ def dashed(name: str) -> str:
 def parse(argv: Sequence[str] | None = None) -> Settings:
     parser = argparse.ArgumentParser(description="Train a vision-language model with CR³.", allow_abbrev=False)
     for setting in fields(Settings):
-        name, text = dashed(setting.name), setting.metadata["help"]
-        if setting.name == "model":
-            parser.add_argument(name, required=True, help=text)
-        elif setting.type is bool:
-            parser.add_argument(name, action="store_true", help=f"{text} (default: off)")
-        else:
-            kind: Any = (get_args(setting.type) or [setting.type])[0]
-            text += "" if setting.default is None else " (default: %(default)s)"
-            metavar = None if setting.name in CHOICES else {int: "N", float: "X", str: setting.name.upper()}[kind]
-            parser.add_argument(
-                name, type=kind, default=setting.default, choices=CHOICES.get(setting.name), metavar=metavar, help=text
-            )
+        add_flag(parser, setting)
     try:
         return Settings(**vars(parser.parse_args(argv)))
     except ValueError as error:
         parser.exit(2, f"error: {error}\n")
+
+
+def add_flag(parser: argparse.ArgumentParser, setting: Field[Any]) -> None:
+    name = dashed(setting.name)
+    text = setting.metadata["help"]
+    if setting.default is MISSING:
+        parser.add_argument(name, required=True, help=text)
+        return
+    if setting.type is bool:
+        parser.add_argument(name, action="store_true", help=f"{text} (default: off)")
+        return
+    if setting.default is not None:
+        text += " (default: %(default)s)"
+    kinds: Any = get_args(setting.type) or [setting.type]  # `int | None` is an int
+    choices = CHOICES.get(setting.name)
+    metavar = None if choices else {int: "N", float: "X", str: setting.name.upper()}[kinds[0]]
+    parser.add_argument(name, type=kinds[0], default=setting.default, choices=choices, metavar=metavar, help=text)

@@ -6,7 +6,7 @@ from typing import Any
 
 def export(namespace: dict[str, Any], **names_by_module: str) -> None:
     """`export(globals(), data="read_data")` gives the calling module `read_data`, from internals/data.py."""
-    homes = {}
+    homes: dict[str, str] = {}
     for module, names in names_by_module.items():
         homes |= dict.fromkeys(names.split(), module)
 

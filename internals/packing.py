@@ -1,0 +1,72 @@
+"""Groups as one sequence without padding: a prompt, its completions, the next prompt, and so on."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from internals.prompts import Picture, Prompt, pictures_of
+
+Tokens = tuple[int, ...]
+Groups = dict[Prompt, list[Tokens]]  # each prompt's completions
+Pair = tuple[Prompt, Tokens]
+
+
+@dataclass(frozen=True)
+class PackedSequence:
+    ids: Tensor  # [L]
+    positions: Tensor  # [axes, L]
+    is_image: Tensor  # [L]
+    pictures: list[Picture]
+    layout: list[list[int]]  # for each group: the prompt's length, then its completions'
+
+
+def pack_sequence(groups: Groups, image_token: int) -> PackedSequence:
+    ids = []
+    positions = []
+    is_image = []
+    layout = []
+    for prompt, completions in groups.items():
+        ids.append(prompt.ids)
+        positions.append(prompt.positions)
+        is_image.append(prompt.ids == image_token)
+        for tokens in completions:
+            ids.append(torch.tensor(tokens))
+            continued = prompt.next_position + torch.arange(len(tokens))  # each one starts again after the prompt
+            positions.append(continued.expand(len(prompt.positions), -1))
+            is_image.append(torch.zeros(len(tokens), dtype=torch.bool))  # even if it sampled an image token
+        layout.append([len(prompt), *map(len, completions)])
+    return PackedSequence(torch.cat(ids), torch.cat(positions, 1), torch.cat(is_image), pictures_of(groups), layout)
+
+
+class Packing:
+    """Where N completions lie in their sequence. A repeated prompt, or a repeated completion of it, is there once."""
+
+    def __init__(self, prompts: Sequence[Prompt], completions: Sequence[Sequence[int]], device: torch.device) -> None:
+        self.asked: list[Pair] = list(zip(prompts, map(tuple, completions), strict=True))
+        self.groups: Groups = {}
+        for prompt, tokens in dict.fromkeys(self.asked):
+            self.groups.setdefault(prompt, []).append(tokens)
+
+        self.packed: list[Pair] = []
+        targets: list[int] = []
+        predictors: list[int] = []
+        end = 0
+        for prompt, group in self.groups.items():
+            end += len(prompt)
+            last_of_prompt = end - 1
+            for tokens in group:
+                self.packed.append((prompt, tokens))
+                targets += tokens
+                predictors += [last_of_prompt, *range(end, end + len(tokens) - 1)]
+                end += len(tokens)
+        self.targets = torch.tensor(targets, device=device)  # [n]: the completions' tokens
+        self.predictors = torch.tensor(predictors, device=device)  # [n]: the place of the token before each
+
+    def unpack(self, values: Tensor) -> Tensor:
+        """A value for each target, [n] -> [N, T], in the order asked and padded with 0."""
+        lengths = [len(tokens) for _, tokens in self.packed]
+        by_pair = dict(zip(self.packed, values.split(lengths), strict=True))
+        return pad_sequence([by_pair[pair] for pair in self.asked], batch_first=True)
