@@ -1,26 +1,30 @@
 """The algorithm, checked against arithmetic done by hand and against stock transformers. Offline.
 
-Read it in order: rewards (Eq. 3), advantages (Eq. 1), the loss (Eq. 2), tasks and their mix (Table 2, Eq. 4), then the
-fast rollout and update against the plain ones of tests/oracle.py, and last a model that learns.
+Read it in order: rewards (Eq. 3), advantages (Eq. 1), the loss (Eq. 2), tasks and their mix (Table 2, Eq. 4). Then come
+whole steps of train.py beside the same equations written out naively, the fast rollout and update against the plain
+ones, and last a model that learns.
 """
 
 import json
 import math
 import random
+import re
 from collections import Counter
-from statistics import mean
+from statistics import mean, stdev
+from unittest.mock import Mock
 
 import pytest
 import torch
 from pytest import approx
 
-import cpu_linear
+import checkpoint
 import grpo
 import mixer
 import policy as policy_module
 import rewards
 import tasks
 import train
+from helpers import history, write_lines
 from learner import Learner, Sample, pack
 from oracle import (
     DEVICE,
@@ -34,7 +38,7 @@ from oracle import (
 )
 from policy import Processor
 from random_models import FAMILIES
-from rollout import choose, rollout
+from rollout import MIN_STAGE, choose, plain_rollout, rollout
 from settings import Settings
 
 # Eq. 3: rewards
@@ -117,6 +121,16 @@ def test_the_kl_term_and_overflow_in_padding():
     assert loss.item() == approx(0.1 * (2 - math.log(2) - 1)) and logp.grad[0].tolist() == approx([-0.1, 0, 0])
 
 
+@pytest.mark.parametrize("length", [2, 3])  # at 2, [N, T] is square, and a wrong broadcast would raise nothing
+def test_advantages_may_differ_from_token_to_token(length):
+    logp = torch.zeros(2, length, requires_grad=True)
+    advantages = torch.tensor([[1.0, 2, 3], [-1, -2, -3]])[:, :length]
+    grpo.grpo_loss(logp, logp.detach(), advantages, torch.ones(2, length)).backward()
+    torch.testing.assert_close(logp.grad, -advantages / (2 * length))
+    with pytest.raises(ValueError, match="for each token"):
+        grpo.grpo_loss(logp, logp.detach(), advantages[:, None], torch.ones(2, length))
+
+
 # Table 2 and Eq. 4: tasks and their mix
 
 TRIPLETS = [tasks.Triplet(str(n), b"+%d" % n, f"yes{n}.", b"-%d" % n, f"no{n}.") for n in range(600)]
@@ -169,6 +183,142 @@ def test_the_mix_is_equation_4_as_printed(count):
     assert mix == approx({i: product / sum(products.values()) for i, product in products.items()})
     drawn = Counter(task for seed in range(2000) for task in mixer.draw_tasks(mix, 3, random.Random(seed)))
     assert {task: drawn[task] / 6000 for task in mix} == approx(mix, abs=0.02) and drawn.total() == 6000
+
+
+# Whole steps, against the paper written out naively
+
+FORMAT_PROMPT = (
+    "\nFirst output the thinking process in <think> </think> tags"
+    " and then output the final answer in <answer> </answer> tags."
+)
+HABITS = {  # what the model below says to each prompt. The second's replies earn nothing, so its groups tie.
+    "Which caption?": [
+        *["<think>Let me look.</think><answer>A</answer>"] * 4,
+        "<think></think><answer>B</answer>",
+        "<answer>A</answer>",
+        "<think>Let me look. Let me look. Let me look. Let me look.</think>",
+    ],
+    "Which image?": ["The first", "The second image below", "No"],
+}
+
+
+@pytest.fixture(scope="module")
+def folder(tiny, tmp_path_factory):
+    """Four images, and in model/ a tiny model whose replies are right or wrong, well formed or not, long or short."""
+    folder = tmp_path_factory.mktemp("habits")
+    questions, replies = [], []
+    for n in range(4):
+        noise(56, 56, n).save(folder / f"{n}.png")
+        questions += [tasks.Question("", "", (folder / f"{n}.png", prompt), "") for prompt in HABITS]
+        replies += HABITS.values()
+    learner = learner_for(tiny("qwen", spread=0.05), "qwen", freeze_vision=True)
+    for step in range(60):
+        train.supervised_step(learner, questions, replies, lr=0.01 * (1 - step / 60), think=True)
+    checkpoint.export(folder / "model", learner.policy.model, learner.policy.processor.stock, merge=dict)
+    return folder
+
+
+def equation_3(text, gold, lambda_):
+    well_formed = re.fullmatch(r"<think>.*</think><answer>.*</answer>", text) and text.count("think>") == 2
+    right = re.findall(r"<answer>(.*?)</answer>", text) == [gold]
+    return right + lambda_ * bool(well_formed and text.count("answer>") == 2)
+
+
+def equation_1(rewards):
+    return [(reward - mean(rewards)) / (stdev(rewards) + 1e-4) for reward in rewards]
+
+
+def equation_2(logp, old_logp, ref_logp, advantage, epsilon, beta):
+    """One completion's term: the mean over its tokens."""
+    ratio = (logp - old_logp).exp()
+    surrogate = torch.minimum(ratio * advantage, ratio.clamp(1 - epsilon, 1 + epsilon) * advantage)
+    kl = (ref_logp - logp).exp() - (ref_logp - logp) - 1
+    return (surrogate - beta * kl).mean()
+
+
+@pytest.mark.parametrize("beta", [0.0, 0.5])
+def test_two_whole_steps_are_equations_1_to_3_on_the_stock_model(folder, beta):
+    settings = Settings(
+        str(folder / "model"), steps=2, batch_size=3, group_size=5, max_new_tokens=20, temperature=0.9, lr=1e-3,
+        clip=0.1, beta=beta, format_weight=0.3, updates_per_rollout=2, max_grad_norm=0.1, token_budget=200,
+    )  # fmt: skip
+    learner = Learner(settings, Processor(settings.model), DEVICE)
+    asked = [("Which caption?", "A"), ("Which caption?", "B"), ("Which image?", "A")]
+    rows = [tasks.Question("", "all", (folder / f"{n}.png", text), gold) for n, (text, gold) in enumerate(asked)]
+    deck = tasks.Deck(rows, seed=0)
+
+    processor = learner.policy.processor.stock
+    model, reference = stock_model(settings.model), stock_model(settings.model)
+    optimizer = torch.optim.AdamW(model.parameters(), weight_decay=0)
+
+    def logp(network, question, tokens):
+        image, text = question.parts
+        return stock_logp(network, processor, [tasks.load_image(image), text + FORMAT_PROMPT], tokens, temperature=0.9)
+
+    for step, lr in [(1, 1e-3), (2, 5e-4)]:
+        metrics, groups = train.train_step(learner, settings, step, {"all": 1.0}, deck)
+
+        terms = []  # for each completion, what stays fixed during the updates
+        for group in groups:
+            texts = processor.batch_decode([c.tokens for c in group.completions], skip_special_tokens=True)
+            advantages = equation_1([equation_3(text, group.question.answer, 0.3) for text in texts])
+            for completion, advantage in zip(group.completions, advantages, strict=True):
+                assert completion.tokens[-1] == processor.tokenizer.eos_token_id or len(completion.tokens) == 20
+                with torch.no_grad():
+                    old_logp = logp(model, group.question, completion.tokens)
+                    ref_logp = logp(reference, group.question, completion.tokens)
+                assert completion.logp == approx(old_logp.tolist(), abs=1e-3)  # it was sampled from the old policy
+                terms.append((group.question, completion.tokens, old_logp, ref_logp, advantage))
+
+        for _ in range(2):
+            objective = 0
+            for question, tokens, old_logp, ref_logp, advantage in terms:
+                objective += equation_2(logp(model, question, tokens), old_logp, ref_logp, advantage, 0.1, beta) / 15
+            optimizer.zero_grad()
+            (-objective).backward()
+            norm = torch.nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+            optimizer.param_groups[0]["lr"] = lr
+            optimizer.step()
+
+        assert (metrics["loss"], metrics["grad_norm"]) == approx((-objective.item(), norm.item()), rel=2e-3, abs=1e-6)
+        ours, naive, start = (flat_parameters(each) for each in (learner.policy.model, model, reference))
+        assert (ours - naive).norm() < 0.01 * (naive - start).norm()
+        # The step had everything that could go wrong in it:
+        assert 0 < metrics["tied_groups"] < 1 and 0 < metrics["format"] < 1 and metrics["clip_fraction"] > 0
+        assert len(terms) == 15 and len({len(tokens) for _, tokens, *_ in terms}) > 2
+
+
+def flat_parameters(model):
+    return torch.nn.utils.parameters_to_vector(model.parameters()).detach()
+
+
+def test_validation_re_mixes_the_next_batches_by_equation_4(folder, tmp_path, monkeypatch):
+    """Greedily the model always answers A, so it scores 1 on the easy task, 1/2 on the fair one and 0 on the hard."""
+    rows = []
+    for n in range(4):
+        for task, answers in {"easy": "AA", "fair": "AB", "hard": "BB"}.items():
+            row = {"images": [str(folder / f"{n}.png")], "prompt": "Which caption?", "task": task}
+            rows += [row | {"answer": answer} for answer in answers]
+    calls = {"grpo_step": Mock(wraps=train.grpo_step), "validate": Mock(wraps=train.validate)}
+    for name, spy in calls.items():
+        monkeypatch.setattr(train, name, spy)
+
+    flags = f"--model {folder}/model --data {write_lines(tmp_path / 'data.jsonl', rows)} --out {tmp_path}/run --lr 0"
+    flags += " --steps 4 --eval-every 2 --val-size 6 --alpha 0.5 --batch-size 11 --group-size 2 --max-new-tokens 20"
+    train.main(flags.split())
+    before, step_1, step_2, between, step_3, step_4, after = history(tmp_path / "run")
+
+    assert before["val"] == between["val"] == after["val"] == {"easy": 1, "fair": 0.5, "hard": 0}
+    assert before["mix"] == approx({"easy": 1 / 3, "fair": 1 / 3, "hard": 1 / 3})
+    assert {*step_1["tasks"].values(), *step_2["tasks"].values()} == {3, 4}
+    # With α = 1/2, the products of Eq. 4 are 1 × 1/2, 3/2 × 1/2 and 3/2 × 1, which are as 2 : 3 : 6.
+    assert between["mix"] == approx({"easy": 2 / 11, "fair": 3 / 11, "hard": 6 / 11})
+    assert step_3["tasks"] == step_4["tasks"] == {"easy": 2, "fair": 3, "hard": 6}
+
+    trained_on = {question.images[0] for call in calls["grpo_step"].call_args_list for question in call.args[2]}
+    held_out = {question.images[0] for question in calls["validate"].call_args.args[2]}
+    seeds = {seed for call in calls["grpo_step"].call_args_list for seed in call.args[3]}
+    assert len(trained_on) == 3 and not trained_on & held_out and len(seeds) == 44
 
 
 # The fast path against stock transformers
@@ -280,7 +430,7 @@ def test_one_pass_of_the_tower_serves_the_rollout_and_the_gradient(tiny, family,
 
 
 def test_sampling_and_training_share_a_temperature(tiny):
-    """So cold that completions begin alike, and share rows of the cache until they part."""
+    """So cold that completions begin alike, and share lanes of the cache until they part."""
     hot, cold = (learner_for(tiny("qwen"), "qwen", temperature=temperature).policy for temperature in (1.0, 0.2))
     [prompt], hidden = prompts_for(cold)[:1], torch.ones(1, 64, device=DEVICE)
     [group] = rollout(cold, [prompt], 6, group_size=12, seeds=[0])
@@ -293,7 +443,7 @@ def test_sampling_and_training_share_a_temperature(tiny):
 def test_greedy_rollouts_equal_generate_alone_and_in_a_batch(tiny, family, policy):
     model = stock_model(tiny(family))
     model.generation_config.eos_token_id = [2, stock_generate(model, policy.processor.stock, PARTS[0], 4)[-1]]
-    policy.stops = set(model.generation_config.eos_token_id)  # so that one row stops early
+    policy.stops = set(model.generation_config.eos_token_id)  # so that one completion stops early
     expected = [stock_generate(model, policy.processor.stock, parts, 12) for parts in PARTS]
     assert [c.tokens for [c] in rollout(policy, prompts_for(policy), 12)] == expected
     assert [rollout(policy, [prompt], 12)[0][0].tokens for prompt in prompts_for(policy)] == expected
@@ -339,41 +489,31 @@ def test_tokens_are_drawn_in_proportion_from_the_whole_vocabulary():
     assert tokens.tolist() == [[1, 1, 3, 3, 3]]
 
 
-def test_a_row_ends_at_any_stop_token_and_keeps_it(tiny, monkeypatch):
+def test_a_completion_ends_at_any_stop_token_and_keeps_it(tiny, monkeypatch):
     policy = learner_for(tiny("qwen"), "qwen").policy
     script = iter([[5, 9, 5, 5], [7, 6, 5, 5], [6, 6, 5, 5], [6, 6, 7, 5]])  # a line a step, a column a completion
     policy.stops = {7, 9}
-    monkeypatch.setitem(rollout.__wrapped__.__globals__, "MIN_STAGE", {DEVICE.type: 1})
-    monkeypatch.setitem(
-        rollout.__wrapped__.__globals__,
-        "choose",
-        lambda logp, _: torch.tensor(next(script), device=DEVICE).expand(len(logp), -1),
-    )
+    monkeypatch.setattr("rollout.choose", lambda logp, _: torch.tensor([next(script)] * len(logp), device=DEVICE))
     [group] = rollout(policy, prompts_for(policy)[:1], 4, group_size=4)
     assert [c.tokens for c in group] == [[5, 7], [9], [5, 5, 5, 7], [5, 5, 5, 5]]
     assert [c.cut_off for c in group] == [False, False, False, True]
     assert policy.text([607, 7]) == ""  # an id past the tokenizer's end, and a stop token
 
 
-def test_a_gpus_longer_stages_change_no_sample(policy, monkeypatch):
-    prompts, runs = prompts_for(policy), []
-    for stage in (1, 16):
-        monkeypatch.setitem(rollout.__wrapped__.__globals__, "MIN_STAGE", {DEVICE.type: stage})
-        runs.append(sum(rollout(policy, prompts, [9, 1, 20, 4, 18, 2, 3, 3, 7], 3, seeds=[1, 2, 3]), []))
-    for one, other in zip(*runs, strict=True):
-        assert one.tokens == other.tokens and one.logp == approx(other.logp, abs=1e-4)
-
-
-@pytest.mark.parametrize("convolve", [False, True])
-@pytest.mark.parametrize("shape", [(1, 1), (12, 1), (2, 300)])
-def test_a_cpus_faster_products_are_the_plain_one(monkeypatch, convolve, shape):
-    monkeypatch.setattr(cpu_linear, "CONVOLVE", convolve)
-    layer, x = cpu_linear.CpuLinear(48, 40), torch.randn(*shape, 48, requires_grad=True)
-    plain, upstream = x @ layer.weight.T + layer.bias, torch.randn(*shape, 40)
-    with torch.no_grad():
-        torch.testing.assert_close(layer(x), plain)
-    ours, theirs = (torch.autograd.grad(y, [x, *layer.parameters()], upstream) for y in (layer(x), plain))
-    torch.testing.assert_close(ours, theirs, atol=1e-3, rtol=1e-4)
+@pytest.mark.parametrize(("seeds", "stage"), [([1, 2, 3], 1), ([1, 2, 3], 16), (None, 1)])  # 16 is a GPU's stage
+def test_the_fast_rollout_is_the_plain_one_token_for_token(policy, monkeypatch, seeds, stage):
+    monkeypatch.setitem(MIN_STAGE, DEVICE.type, stage)
+    policy.temperature = 0.5  # so that some completions begin alike, and share a lane of the cache
+    policy.stops = set(range(0, 608, 12))  # so that some stop early
+    prompts, group_size = prompts_for(policy), 3 if seeds else 1
+    fast = sum(rollout(policy, prompts, 20, group_size, seeds), [])
+    plain = []
+    for prompt, seed in zip(prompts, seeds or [None] * 3, strict=True):
+        plain += plain_rollout(policy, prompt, 20, group_size, seed)
+    for ours, theirs in zip(fast, plain, strict=True):
+        assert (ours.tokens, ours.cut_off) == (theirs.tokens, theirs.cut_off)
+        assert ours.logp == approx(theirs.logp, abs=1e-3)
+    assert len({len(completion.tokens) for completion in plain}) > 2 or not seeds
 
 
 def test_a_seed_fixes_a_prompts_samples_in_any_batch(policy):

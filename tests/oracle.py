@@ -24,13 +24,13 @@ def stock_inputs(processor, parts):
     return processor(text=[text], images=[images] if images else None, return_tensors="pt").to(DEVICE)
 
 
-def stock_logp(model, processor, parts, tokens):
+def stock_logp(model, processor, parts, tokens, temperature=1.0):
     inputs, tokens = dict(stock_inputs(processor, parts)), torch.tensor([tokens], device=DEVICE)
     for key, more in (("input_ids", tokens), ("attention_mask", tokens * 0 + 1), ("mm_token_type_ids", tokens * 0)):
         if key in inputs:
             inputs[key] = torch.cat([inputs[key], more], 1)
     logits = model(**inputs, use_cache=False).logits[0, -tokens.shape[1] - 1 : -1]
-    return logits.log_softmax(-1).gather(1, tokens.T)[:, 0]
+    return (logits / temperature).log_softmax(-1).gather(1, tokens.T)[:, 0]
 
 
 def stock_generate(model, processor, parts, limit):
