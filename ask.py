@@ -10,50 +10,102 @@ import argparse
 import sys
 from collections.abc import Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
+
+from PIL import Image
 
 import rewards
-import tasks
+from tasks import Question, Triplet, make_question
+
+# Whatever needs torch is imported where it is used, so that --help and a wrong path need not wait for it.
+if TYPE_CHECKING:
+    from policy import Policy
 
 TASK_FOR = {(2, 1): "tg-vcr", (1, 2): "vg-tcr", (1, 1): "citm"}  # by the numbers of images and captions
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--model", required=True, help="hub name or folder")
-    parser.add_argument("--image", type=Path, action="append", default=[], help="an image file; may be repeated")
-    parser.add_argument("--caption", action="append", default=[], help="a caption; may be repeated")
-    parser.add_argument("--prompt", help="a question of your own, in place of captions")
-    parser.add_argument("--max-new-tokens", type=int, default=1024, help="the longest reply (default: 1024)")
+    parser = make_parser()
     args = parser.parse_args(argv)
-    images, captions = args.image, args.caption
-    if args.prompt and not captions:
-        question = tasks.Question("", "", (*images, args.prompt), "")
-    elif not args.prompt and (task := TASK_FOR.get((len(images), len(captions)))):
-        question = tasks.make_question(tasks.Triplet("", images[0], captions[0], images[-1], captions[-1]), task, False)
-    else:
+    question = question_for(args.image, args.caption, args.prompt)
+    if question is None:
         parser.error("give one image with one or two captions, two images with one caption, or images with --prompt")
-
     try:
         content = question.content(think=True)
-
-        import torch  # here, so that --help and a wrong path need not wait for it
-        import transformers
-
-        import fsdp
-        from policy import Processor, load_policy
-        from rollout import rollout
-
-        transformers.logging.disable_progress_bar()
-        policy = load_policy(args.model, Processor(args.model))
+        policy = load_model(args.model)
     except (ValueError, OSError) as error:
         sys.exit(f"error: {error}")
-    policy = fsdp.for_inference(policy, torch.device("cuda" if torch.cuda.is_available() else "cpu"))
-    [[completion]] = rollout(policy, [policy.processor.prompt(content)], max(1, args.max_new_tokens))
-    reply = policy.text(completion.tokens).strip()
-    print("".join(part if isinstance(part, str) else f"[{part!s}]\n" for part in question.parts), reply, sep="\n\n")
-    if answer := rewards.read_answer(reply):
-        meanings = dict(zip(question.choices, captions if len(captions) == 2 else images, strict=False))
-        print(f"\nAnswer: {answer}" + (f" ({meanings[answer]})" if len(meanings) == 2 and answer in meanings else ""))
+
+    reply = greedy_reply(policy, content, max(1, args.max_new_tokens))
+    print_question(question)
+    print(f"\n{reply}")
+    answer = rewards.read_answer(reply)
+    if answer:
+        offered = args.caption if len(args.caption) == 2 else args.image
+        print_answer(answer, question.choices, offered)
+
+
+def question_for(images: Sequence[Path], captions: Sequence[str], prompt: str | None) -> Question | None:
+    """None if these make no question."""
+    if prompt and captions:
+        return None
+    if prompt:
+        return Question(id="", task="", parts=(*images, prompt), answer="")
+    task = TASK_FOR.get((len(images), len(captions)))
+    if task is None:
+        return None
+    triplet = Triplet("", images[0], captions[0], images[-1], captions[-1])
+    return make_question(triplet, task, swap=False)
+
+
+def load_model(model: str) -> "Policy":
+    import transformers
+
+    from policy import Processor, load_policy
+
+    transformers.logging.disable_progress_bar()
+    return load_policy(model, Processor(model))
+
+
+def greedy_reply(policy: "Policy", content: Sequence[str | Image.Image], max_new_tokens: int) -> str:
+    import torch
+
+    import fsdp
+    from rollout import rollout
+
+    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    policy = fsdp.for_inference(policy, device)
+    prompt = policy.processor.prompt(content)
+    [[completion]] = rollout(policy, [prompt], max_new_tokens)
+    return policy.text(completion.tokens).strip()
+
+
+def print_question(question: Question) -> None:
+    """With each image's path in its place."""
+    shown = ""
+    for part in question.parts:
+        shown += part if isinstance(part, str) else f"[{part!s}]\n"
+    print(shown)
+
+
+def print_answer(answer: str, choices: Sequence[str], offered: Sequence[str | Path]) -> None:
+    """With the caption or image that it stands for, if it chooses between two."""
+    meanings = dict(zip(choices, offered, strict=False))
+    if len(meanings) == 2 and answer in meanings:
+        print(f"\nAnswer: {answer} ({meanings[answer]})")
+    else:
+        print(f"\nAnswer: {answer}")
+
+
+def make_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    add = parser.add_argument
+    add("--model", required=True, help="hub name or folder")
+    add("--image", type=Path, action="append", default=[], help="an image file; may be repeated")
+    add("--caption", action="append", default=[], help="a caption; may be repeated")
+    add("--prompt", help="a question of your own, in place of captions")
+    add("--max-new-tokens", type=int, default=1024, help="the longest reply (default: 1024)")
+    return parser
 
 
 if __name__ == "__main__":
