@@ -6,7 +6,6 @@ python tools/report.py runs/a runs/b --out both.html
 
 import argparse
 import base64
-import contextlib
 import html
 import io
 import json
@@ -18,15 +17,22 @@ from statistics import mean
 from typing import Any
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
-import tasks
+from internals.images import load_image
 
 Record = dict[str, Any]
-CURVES = {
-    "reward": "reward", "accuracy": "accuracy reward", "format": "format reward", "length": "tokens a completion",
-    "tied_groups": "share of groups that tie", "entropy": "entropy (nats a token)", "cut_off": "share cut off",
-    "grad_norm": "gradient norm", "loss": "loss of the warm-up or SFT",
-}  # fmt: skip
+CURVES = {  # a key of metrics.jsonl -> its chart's title
+    "reward": "reward",
+    "accuracy": "accuracy reward",
+    "format": "format reward",
+    "length": "tokens a completion",
+    "tied_groups": "share of groups that tie",
+    "entropy": "entropy (nats a token)",
+    "cut_off": "share cut off",
+    "grad_norm": "gradient norm",
+    "loss": "loss of the warm-up or SFT",
+}
 SHARES = ("accuracy", "format", "tied_groups", "cut_off")
+SHARE_LIMITS = (-0.03, 1.03)  # 0 to 1, and room for a marker
 PHASES = ("prepare", "prefill", "decode", "update")
 STYLE = """
 body { font: 15px/1.45 system-ui, sans-serif; max-width: 1100px; margin: 2em auto; padding: 0 1em; color: #222 }
@@ -43,76 +49,110 @@ td, th { padding: 2px 10px; text-align: left; vertical-align: top }
 class Run:
     name: str
     config: Record
-    steps: list[Record]
-    checks: list[Record]
-    groups: list[Record]
+    steps: list[Record]  # the training steps of metrics.jsonl
+    checks: list[Record]  # its validations
+    groups: list[Record]  # samples.jsonl
 
 
 def read_run(folder: Path, name: str) -> Run:
-    def records(file: Path) -> list[Record]:  # a last line without its newline is still being written
-        return [json.loads(line) for line in file.read_text().split("\n")[:-1] if line.strip()] if file.exists() else []
-
-    if not (folder / "config.json").exists() or not (folder / "metrics.jsonl").exists():
+    config_file = folder / "config.json"
+    metrics_file = folder / "metrics.jsonl"
+    if not config_file.exists() or not metrics_file.exists():
         raise ValueError(f"{folder} has no config.json and metrics.jsonl: give the --out folder of train.py")
-    metrics = records(folder / "metrics.jsonl")
-    steps, checks = ([line for line in metrics if key in line] for key in ("phase", "val"))
-    return Run(name, json.loads((folder / "config.json").read_text()), steps, checks, records(folder / "samples.jsonl"))
+    metrics = read_log(metrics_file)
+    return Run(
+        name=name,
+        config=json.loads(config_file.read_text()),
+        steps=[record for record in metrics if "phase" in record],
+        checks=[record for record in metrics if "val" in record],
+        groups=read_log(folder / "samples.jsonl"),
+    )
+
+
+def read_log(file: Path) -> list[Record]:
+    if not file.exists():
+        return []
+    lines = file.read_text().split("\n")
+    finished = lines[:-1]  # a last line without its newline is still being written
+    return [json.loads(line) for line in finished if line.strip()]
 
 
 def new_figure(rows: int, columns: int, height: float) -> tuple[Any, Any]:
+    """A figure, and its grid of axes."""
     import matplotlib
     from matplotlib.figure import Figure
 
-    matplotlib.rcParams.update({"text.parse_math": False, "axes.spines.top": False, "axes.spines.right": False})
+    matplotlib.rcParams["text.parse_math"] = False  # a name may hold dollar signs
+    matplotlib.rcParams["axes.spines.top"] = False
+    matplotlib.rcParams["axes.spines.right"] = False
     figure = Figure(figsize=(11, height), layout="constrained")
-    return figure, figure.subplots(rows, columns, squeeze=False)
+    grid = figure.subplots(rows, columns, squeeze=False)
+    return figure, grid
 
 
 def image_tag(file: io.BytesIO, codec: str, description: str, style: str) -> str:
     data = base64.b64encode(file.getvalue()).decode()
-    return f'<img class="{style}" alt="{text(description)}" src="data:image/{codec};base64,{data}">'
+    source = f"data:image/{codec};base64,{data}"
+    return f'<img class="{style}" alt="{text(description)}" src="{source}">'
 
 
 def embed(figure: Any, description: str) -> str:
-    figure.savefig(png := io.BytesIO(), format="png", dpi=130)
+    png = io.BytesIO()
+    figure.savefig(png, format="png", dpi=130)
     return image_tag(png, "png", description, "chart")
 
 
 def training_chart(runs: Sequence[Run]) -> str:
-    figure, grid = new_figure(3, 3, 6)
+    figure, grid = new_figure(3, 3, height=6)
     for axes, (key, title) in zip(grid.flat, CURVES.items(), strict=True):
         for number, run in enumerate(runs):
-            steps = [s for s in run.steps if s.get(key) is not None and not (key == "loss" and s["phase"] == "grpo")]
-            x, y, reach = [s["step"] for s in steps], [s[key] for s in steps], len(steps) // 20
-            axes.plot(x, y, ".", color=f"C{number}", alpha=0.3, markersize=4)
-            smooth = [mean(y[max(0, i - reach) : i + reach + 1]) for i in range(len(y))]
-            axes.plot(x, smooth, color=f"C{number}", label=run.name if key == "reward" else None)
+            color = f"C{number}"
+            label = run.name if key == "reward" else None  # once in the legend
+            steps, values = training_curve(run, key)
+            axes.plot(steps, values, ".", color=color, alpha=0.3, markersize=4)
+            axes.plot(steps, smoothed(values), color=color, label=label)
         axes.set_title(title, fontsize=10)
         if key in SHARES:
-            axes.set_ylim(-0.03, 1.03)
+            axes.set_ylim(SHARE_LIMITS)
     figure.legend(loc="outside upper center", ncols=4, frameon=False)
     figure.supxlabel("step", fontsize=10)
     return embed(figure, "Training curves")
 
 
+def training_curve(run: Run, key: str) -> tuple[list[int], list[float]]:
+    """The steps that logged this key, and its values."""
+    steps = []
+    values = []
+    for record in run.steps:
+        if record.get(key) is None:
+            continue
+        if key == "loss" and record["phase"] == "grpo":
+            continue
+        steps.append(record["step"])
+        values.append(record[key])
+    return steps, values
+
+
+def smoothed(values: Sequence[float]) -> list[float]:
+    """A moving average over about a tenth of the values."""
+    reach = len(values) // 20
+    means = []
+    for index in range(len(values)):
+        start = max(0, index - reach)
+        window = values[start : index + reach + 1]
+        means.append(mean(window))
+    return means
+
+
 def validation_chart(runs: Sequence[Run]) -> str:
-    names = list(dict.fromkeys(task for run in runs for check in run.checks for task in check["mix"]))
-    if not names:
+    """A column for each task: its held-out accuracy above, and its share of the mix below."""
+    tasks = validated_tasks(runs)
+    if not tasks:
         return "<p>No validation yet.</p>"
-    figure, grid = new_figure(2, len(names), 3.8)
-    for (above, below), task in zip(grid.T, names, strict=True):
-        for number, run in enumerate(runs):
-            for axes, key, style in ((above, "val", "default"), (below, "mix", "steps-post")):
-                points = [(check["step"], check[key][task]) for check in run.checks if task in check[key]]
-                axes.plot(
-                    [x for x, _ in points],
-                    [y for _, y in points],
-                    "o-",
-                    color=f"C{number}",
-                    drawstyle=style,
-                    markersize=4,
-                )
-                axes.set_ylim(-0.03, 1.03)
+    figure, grid = new_figure(2, len(tasks), height=3.8)
+    for (above, below), task in zip(grid.T, tasks, strict=True):
+        plot_checks(above, runs, "val", task, drawstyle="default")
+        plot_checks(below, runs, "mix", task, drawstyle="steps-post")
         above.set_title(task)
         below.set_xlabel("step")
     grid[0, 0].set_ylabel("held-out accuracy")
@@ -120,19 +160,57 @@ def validation_chart(runs: Sequence[Run]) -> str:
     return embed(figure, "Validation accuracy and mix for each task")
 
 
+def validated_tasks(runs: Sequence[Run]) -> list[str]:
+    """Each task once, in the order first seen."""
+    tasks = []
+    for run in runs:
+        for check in run.checks:
+            tasks += check["mix"]
+    return list(dict.fromkeys(tasks))
+
+
+def plot_checks(axes: Any, runs: Sequence[Run], key: str, task: str, drawstyle: str) -> None:
+    for number, run in enumerate(runs):
+        steps = []
+        values = []
+        for check in run.checks:
+            if task in check[key]:
+                steps.append(check["step"])
+                values.append(check[key][task])
+        axes.plot(steps, values, "o-", color=f"C{number}", drawstyle=drawstyle, markersize=4)
+    axes.set_ylim(SHARE_LIMITS)
+
+
 def time_chart(runs: Sequence[Run]) -> str:
-    figure, grid = new_figure(1, 1, 1.1 + 0.35 * len(runs))
-    for row, run in enumerate(runs):
-        seconds = {phase: sum(step.get(f"{phase}_s", 0) for step in run.steps) for phase in PHASES}
-        seconds["warm-up, SFT, other"] = sum(step.get("step_s", 0) for step in run.steps) - sum(seconds.values())
-        seconds["validation"], left = sum(check.get("val_s", 0) for check in run.checks), 0.0
-        for number, (phase, spent) in enumerate(seconds.items()):
-            grid[0, 0].barh(row, spent / 60, left=left, color=f"C{number}", label=None if row else phase)
-            left += spent / 60
-    grid[0, 0].set_yticks(range(len(runs)), [run.name for run in runs])
-    grid[0, 0].set_xlabel("minutes")
+    """A stacked bar for each run."""
+    figure, grid = new_figure(1, 1, height=1.1 + 0.35 * len(runs))
+    axes = grid[0, 0]
+    for position, run in enumerate(runs):
+        left = 0.0
+        for number, (phase, seconds) in enumerate(seconds_spent(run).items()):
+            minutes = seconds / 60
+            label = phase if position == 0 else None  # once in the legend
+            axes.barh(position, minutes, left=left, color=f"C{number}", label=label)
+            left += minutes
+    names = [run.name for run in runs]
+    axes.set_yticks(range(len(runs)), names)
+    axes.set_xlabel("minutes")
     figure.legend(loc="outside upper center", ncols=6, frameon=False)
     return embed(figure, "Where the time goes")
+
+
+def seconds_spent(run: Run) -> dict[str, float]:
+    seconds = {}
+    for phase in PHASES:
+        seconds[phase] = total(run.steps, f"{phase}_s")
+    in_phases = sum(seconds.values())
+    seconds["warm-up, SFT, other"] = total(run.steps, "step_s") - in_phases
+    seconds["validation"] = total(run.checks, "val_s")
+    return seconds
+
+
+def total(records: Sequence[Record], key: str) -> float:
+    return sum(record.get(key, 0) for record in records)
 
 
 def text(value: object) -> str:
@@ -140,52 +218,109 @@ def text(value: object) -> str:
 
 
 def thumbnail(path: str) -> str:
-    with contextlib.suppress(OSError, ValueError):
-        image = tasks.load_image(Path(path))
+    jpeg = io.BytesIO()
+    try:
+        image = load_image(Path(path))
         image.thumbnail((320, 320))
-        image.save(jpeg := io.BytesIO(), "JPEG", quality=88)
-        return image_tag(jpeg, "jpeg", Path(path).name, "photo")
-    return f"<p>(the image {text(path)} is no longer there)</p>"
+        image.save(jpeg, "JPEG", quality=88)
+    except (OSError, ValueError):
+        return f"<p>(the image {text(path)} is no longer there)</p>"
+    return image_tag(jpeg, "jpeg", Path(path).name, "photo")
 
 
 def show_group(group: Record) -> str:
-    rows = "".join(
-        f'<tr class="{"up" if advantage > 0 else "down" if advantage < 0 else ""}"><td>{reward:.2f}</td>'
-        f'<td>{advantage:+.2f}</td><td class="text">{text(completion)}</td></tr>'
-        for completion, reward, advantage in zip(
-            group["completions"], group["rewards"], group["advantages"], strict=True
-        )
-    )
+    """A question, and a table of its completions."""
+    rows = ""
+    scored = zip(group["completions"], group["rewards"], group["advantages"], strict=True)
+    for completion, reward, advantage in scored:
+        rows += show_completion(completion, reward, advantage)
+    images = "".join(map(thumbnail, group["images"]))
     return (
-        f'<div class="group"><p><b>Step {text(group["step"])}, {text(group["task"])}.</b> '
+        '<div class="group">'
+        f"<p><b>Step {text(group['step'])}, {text(group['task'])}.</b> "
         f"Right answer: {text(group['answer'])}</p>"
-        f'{"".join(map(thumbnail, group["images"]))}<p class="text">{text(group["question"])}</p>'
-        f"<table><tr><th>reward</th><th>advantage</th><th>completion</th></tr>{rows}</table></div>"
+        f"{images}"
+        f'<p class="text">{text(group["question"])}</p>'
+        "<table><tr><th>reward</th><th>advantage</th><th>completion</th></tr>"
+        f"{rows}"
+        "</table></div>"
     )
+
+
+def show_completion(completion: str, reward: float, advantage: float) -> str:
+    if advantage > 0:
+        style = "up"
+    elif advantage < 0:
+        style = "down"
+    else:
+        style = ""
+    return (
+        f'<tr class="{style}">'
+        f"<td>{reward:.2f}</td>"
+        f"<td>{advantage:+.2f}</td>"
+        f'<td class="text">{text(completion)}</td>'
+        "</tr>"
+    )
+
+
+def show_summary(run: Run) -> str:
+    """The model, how far it got, and its first and last validation."""
+    model = run.config.get("model")
+    planned = run.config.get("steps", 0) + run.config.get("format_warmup", 0)
+    summary = f"<b>{text(run.name)}</b>: {text(model)}, {len(run.steps)} of {planned} steps"
+    checks = run.checks
+    if len(checks) > 2:
+        checks = [checks[0], checks[-1]]
+    accuracies = []
+    for check in checks:
+        accuracy = mean(check["val"].values())
+        accuracies.append(f"{accuracy:.0%}")
+    if accuracies:
+        summary += ", held-out accuracy " + " → ".join(accuracies)
+    return f"<p>{summary}.</p>"
+
+
+def show_samples(run: Run) -> str:
+    """The first two groups, and the last two of the others."""
+    early = run.groups[:2]
+    late = run.groups[2:][-2:]
+    parts = []
+    for when, groups in (("Early", early), ("Late", late)):
+        if groups:
+            parts.append(f"<h2>{when} groups of {text(run.name)}</h2>")
+            parts += map(show_group, groups)
+    return "".join(parts)
+
+
+def show_settings(run: Run) -> str:
+    settings = json.dumps(run.config, indent=2)
+    title = f"<summary>Settings of {text(run.name)}</summary>"
+    return f'<details>{title}<p class="text">{text(settings)}</p></details>'
 
 
 def page(runs: Sequence[Run]) -> str:
     parts = ["<h1>CR³ training report</h1>"]
     for run in runs:
-        done, planned = len(run.steps), run.config.get("steps", 0) + run.config.get("format_warmup", 0)
-        scores = " → ".join(f"{mean(check['val'].values()):.0%}" for check in run.checks[:1] + run.checks[1:][-1:])
-        parts.append(f"<p><b>{text(run.name)}</b>: {text(run.config.get('model'))}, {done} of {planned} steps")
-        parts.append(f", held-out accuracy {scores}.</p>" if scores else ".</p>")
+        parts.append(show_summary(run))
     parts += [
         "<h2>Validation, and the task mix that it sets</h2>",
         validation_chart(runs),
         "<h2>Training</h2>",
         training_chart(runs),
+        "<h2>Where the time goes</h2>",
+        time_chart(runs),
     ]
-    parts += ["<h2>Where the time goes</h2>", time_chart(runs)]
     for run in runs:
-        for when, groups in (("Early", run.groups[:2]), ("Late", run.groups[2:][-2:])):
-            parts += [f"<h2>{when} groups of {text(run.name)}</h2>", *map(show_group, groups)] if groups else []
-        parts.append(f"<details><summary>Settings of {text(run.name)}</summary>")
-        parts.append(f'<p class="text">{text(json.dumps(run.config, indent=2))}</p></details>')
-    head = '<meta charset="utf-8"><meta name="viewport" content="width=device-width"><title>CR³ training report</title>'
+        parts.append(show_samples(run))
+        parts.append(show_settings(run))
     body = "".join(parts)
-    return f'<!doctype html><html lang="en"><head>{head}<style>{STYLE}</style></head><body>{body}</body></html>\n'
+    head = (
+        '<meta charset="utf-8">'
+        '<meta name="viewport" content="width=device-width">'
+        "<title>CR³ training report</title>"
+        f"<style>{STYLE}</style>"
+    )
+    return f'<!doctype html><html lang="en"><head>{head}</head><body>{body}</body></html>\n'
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -193,11 +328,14 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("runs", type=Path, nargs="+", metavar="RUN", help="a run folder; several are overlaid")
     parser.add_argument("--out", type=Path, help="the page (default: report.html in the first run's folder)")
     args = parser.parse_args(argv)
-    out, names = args.out or args.runs[0] / "report.html", [folder.resolve().name for folder in args.runs]
+    out = args.out or args.runs[0] / "report.html"
+    names = [folder.resolve().name for folder in args.runs]
     try:
-        runs = [
-            read_run(f, name if names.count(name) == 1 else str(f)) for f, name in zip(args.runs, names, strict=True)
-        ]
+        runs = []
+        for folder, name in zip(args.runs, names, strict=True):
+            if names.count(name) > 1:
+                name = str(folder)
+            runs.append(read_run(folder, name))
         out.parent.mkdir(parents=True, exist_ok=True)
         out.write_text(page(runs), "utf-8", "replace")
     except (ValueError, OSError) as error:
