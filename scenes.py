@@ -16,9 +16,12 @@ from PIL import Image, ImageDraw
 
 COLOURS = {"red": "#e01818", "green": "#10a020", "blue": "#1840e8"}
 SHAPES = ("circle", "square", "triangle", "star", "diamond", "pentagon", "hexagon", "cross")
+CORNERS = {"diamond": 4, "pentagon": 5, "hexagon": 6, "circle": 72}  # of the regular polygons
+KINDS = ("swap-attributes", "swap-positions", "replace-word")  # how a negative differs
 SIZE = 256
 
 Scene = tuple[str, str, str, str]  # the left colour and shape, then the right ones
+Point = tuple[float, float]
 
 
 def caption(scene: Scene) -> str:
@@ -29,6 +32,15 @@ def caption(scene: Scene) -> str:
     return "a {} {} to the left of a {} {}".format(*scene)
 
 
+def all_scenes() -> list[Scene]:
+    """Every scene of two different colours and two different shapes."""
+    scenes = []
+    for colour_1, colour_2 in itertools.permutations(COLOURS, 2):
+        for shape_1, shape_2 in itertools.permutations(SHAPES, 2):
+            scenes.append((colour_1, shape_1, colour_2, shape_2))
+    return scenes
+
+
 def negatives(scene: Scene, kind: str) -> list[Scene]:
     """The scenes that differ from this one in the given way."""
     colour_1, shape_1, colour_2, shape_2 = scene
@@ -36,33 +48,94 @@ def negatives(scene: Scene, kind: str) -> list[Scene]:
         return [(colour_2, shape_1, colour_1, shape_2)]
     if kind == "swap-positions":
         return [(colour_2, shape_2, colour_1, shape_1)]
-    others = [colour for colour in COLOURS if colour not in scene]
-    return [(c, shape_1, colour_2, shape_2) for c in others] + [(colour_1, shape_1, c, shape_2) for c in others]
+    new_left = []
+    new_right = []
+    for colour in COLOURS:
+        if colour not in scene:
+            new_left.append((colour, shape_1, colour_2, shape_2))
+            new_right.append((colour_1, shape_1, colour, shape_2))
+    return new_left + new_right
 
 
-def outline(shape: str) -> list[tuple[float, float]]:
+def outline(shape: str) -> list[Point]:
     """A polygon of radius about 1, with y pointing down."""
     if shape == "square":
         return [(-0.85, -0.85), (0.85, -0.85), (0.85, 0.85), (-0.85, 0.85)]
     if shape == "triangle":
         return [(0, -0.9), (1, 0.9), (-1, 0.9)]
-    if shape == "star":
-        radii = [1.1, 0.45] * 5
-        return [(r * math.sin(i * math.pi / 5), -r * math.cos(i * math.pi / 5)) for i, r in enumerate(radii)]
     if shape == "cross":
         half = [(-0.4, -1), (0.4, -1), (0.4, -0.4), (1, -0.4), (1, 0.4), (0.4, 0.4)]
-        return [*half, *((-x, -y) for x, y in half)]
-    corners = {"diamond": 4, "pentagon": 5, "hexagon": 6, "circle": 72}[shape]
-    return [(math.sin(i * math.tau / corners), -math.cos(i * math.tau / corners)) for i in range(corners)]
+        opposite = [(-x, -y) for x, y in half]
+        return [*half, *opposite]
+    if shape == "star":
+        return around([1.1, 0.45] * 5)  # a tip, then a notch
+    return around([1.0] * CORNERS[shape])
+
+
+def around(radii: list[float]) -> list[Point]:
+    """Points at these distances from the centre, evenly spaced and clockwise from the top."""
+    points = []
+    for number, radius in enumerate(radii):
+        angle = number * math.tau / len(radii)
+        x = radius * math.sin(angle)
+        y = -radius * math.cos(angle)
+        points.append((x, y))
+    return points
 
 
 def draw(scene: Scene, rng: random.Random) -> Image.Image:
+    colour_1, shape_1, colour_2, shape_2 = scene
     image = Image.new("RGB", (2 * SIZE, 2 * SIZE), "white")  # drawn at twice the size, for smooth edges
-    for colour, shape, centre in ((*scene[:2], 0.25), (*scene[2:], 0.75)):
-        x, y, radius = centre, rng.uniform(0.48, 0.52), rng.uniform(0.2, 0.22)
-        points = [((x + radius * dx) * 2 * SIZE, (y + radius * dy) * 2 * SIZE) for dx, dy in outline(shape)]
-        ImageDraw.Draw(image).polygon(points, fill=COLOURS[colour])
+    draw_shape(image, colour_1, shape_1, 0.25, rng)
+    draw_shape(image, colour_2, shape_2, 0.75, rng)
     return image.reduce(2)
+
+
+def draw_shape(image: Image.Image, colour: str, shape: str, centre_x: float, rng: random.Random) -> None:
+    """The centre and the radius are shares of the image's side."""
+    centre_y = rng.uniform(0.48, 0.52)
+    radius = rng.uniform(0.2, 0.22)
+    points = []
+    for dx, dy in outline(shape):
+        x = centre_x + radius * dx
+        y = centre_y + radius * dy
+        points.append((x * image.width, y * image.height))
+    ImageDraw.Draw(image).polygon(points, fill=COLOURS[colour])
+
+
+def save_scene(scene: Scene, folder: Path, rng: random.Random) -> str:
+    """Returns the image's path inside the folder."""
+    name = f"images/{'-'.join(scene)}.png"
+    draw(scene, rng).save(folder / name, compress_level=1)
+    return name
+
+
+def draw_triplets(folder: Path, count: int | None, seed: int) -> list[dict[str, str]]:
+    """Save the images, and return the rows. The kinds of negative take turns."""
+    rng = random.Random(seed)
+    scenes = all_scenes()
+    rng.shuffle(scenes)
+    (folder / "images").mkdir(parents=True, exist_ok=True)
+    used: set[Scene] = set()
+    rows: list[dict[str, str]] = []
+    for scene in scenes:
+        if len(rows) == count:
+            break
+        kind = KINDS[len(rows) % len(KINDS)]
+        free = [other for other in negatives(scene, kind) if other not in used]
+        if scene in used or not free:
+            continue
+        negative = rng.choice(free)
+        used |= {scene, negative}
+        row = {
+            "id": f"{len(rows)}-{kind}",
+            "image": save_scene(scene, folder, rng),
+            "caption": caption(scene),
+            "neg_image": save_scene(negative, folder, rng),
+            "neg_caption": caption(negative),
+        }
+        rows.append(row)
+    return rows
 
 
 def write_scenes(folder: Path, count: int | None = None, seed: int = 0, test: int = 0) -> Path:
@@ -70,32 +143,17 @@ def write_scenes(folder: Path, count: int | None = None, seed: int = 0, test: in
 
     The first `test` of them go into test.jsonl instead.
     """
-    rng = random.Random(seed)
-    scenes = [
-        (c[0], s[0], c[1], s[1]) for c in itertools.permutations(COLOURS, 2) for s in itertools.permutations(SHAPES, 2)
-    ]
-    rng.shuffle(scenes)
-    (folder / "images").mkdir(parents=True, exist_ok=True)
-    used: set[Scene] = set()
-    lines: list[str] = []
-    for scene in scenes:
-        kind = ("swap-attributes", "swap-positions", "replace-word")[len(lines) % 3]
-        free = [other for other in negatives(scene, kind) if other not in used]
-        if scene in used or not free or len(lines) == count:
-            continue
-        record = {"id": f"{len(lines)}-{kind}"}
-        for prefix, member in (("", scene), ("neg_", rng.choice(free))):
-            used.add(member)
-            record[f"{prefix}image"], record[f"{prefix}caption"] = f"images/{'-'.join(member)}.png", caption(member)
-            draw(member, rng).save(folder / record[f"{prefix}image"], compress_level=1)
-        lines.append(json.dumps(record) + "\n")
-    if not 0 <= test < len(lines):
-        raise ValueError(f"there are {len(lines)} triplets: give a --test from 0 to {len(lines) - 1}")
-    (folder / "test.jsonl").unlink(missing_ok=True)  # an older one could hold what is now trained on
+    rows = draw_triplets(folder, count, seed)
+    if not 0 <= test < len(rows):
+        raise ValueError(f"there are {len(rows)} triplets: give a --test from 0 to {len(rows) - 1}")
+    lines = [json.dumps(row) + "\n" for row in rows]
+    test_file = folder / "test.jsonl"
+    test_file.unlink(missing_ok=True)  # an older one could hold triplets that this call gives to training
     if test:
-        (folder / "test.jsonl").write_text("".join(lines[:test]))
-    (folder / "triplets.jsonl").write_text("".join(lines[test:]))
-    return folder / "triplets.jsonl"
+        test_file.write_text("".join(lines[:test]))
+    triplet_file = folder / "triplets.jsonl"
+    triplet_file.write_text("".join(lines[test:]))
+    return triplet_file
 
 
 if __name__ == "__main__":
