@@ -1,8 +1,10 @@
-"""How much memory a run needs on each rank, worked out from the model's config before any weight is loaded."""
+"""How much memory a run needs on each rank, worked out from the model's config before any parameter is loaded."""
 
+import math
 import os
 import resource
 import sys
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -17,6 +19,9 @@ from settings import Settings
 
 RUNTIME = {"cpu": 1.0e9, "cuda": 1.5e9}  # Python and torch, or the CUDA context and NCCL
 SLACK = 1.15  # what an allocator holds beyond the live activations
+FP32 = 4  # bytes a number
+BF16 = 2
+SHORT_COMPLETION = 64  # tokens; a run is refused only if it would not fit even with these
 
 
 @dataclass(frozen=True)
@@ -24,10 +29,10 @@ class Shape:
     """What the estimate needs to know of a model and of the longest prompt. Sizes count numbers, not bytes."""
 
     text: Any  # the decoder's config
-    weights: int
-    vision_weights: int
+    weights: int  # all of the model's parameters: in these three names, "weights" means parameters
+    vision_weights: int  # the tower and its projector
     root_weights: int  # embeddings and head
-    adapter_width: int  # adapter weights per unit of rank
+    adapter_width: int  # adapter parameters per unit of rank
     tower_layers: int
     tower_width: int
     tower_layer_activations: int  # per patch
@@ -35,111 +40,260 @@ class Shape:
     prompt_patches: int
 
 
+@dataclass(frozen=True)
+class Load:
+    """What the settings ask of one rank."""
+
+    ranks: int
+    number_bytes: int  # in the precision of computing
+    sharded: bool  # whether FSDP is used, which it also is to mix precisions on one rank
+    frozen_tower: int  # parameters that every rank holds whole; 0 if the tower is trained
+    rest: int  # the model's other parameters
+    trained: int  # parameters: the rest, or the adapters
+    questions: int
+    group_size: int
+    completion_tokens: int
+    group_tokens: int  # a prompt and all of its completions
+
+
 def measure(config: Any, prompt_tokens: int, prompt_pixels: int) -> Shape:
     with torch.device("meta"):
         model = transformers.AutoModelForImageTextToText.from_config(config)
-    decoder, vision = model.get_decoder(), config.vision_config
-    weights = sum(p.numel() for p in model.parameters())
-    patch = vision.patch_size if isinstance(vision.patch_size, int) else vision.patch_size[0]
-    gated = hasattr(vision, "depth")  # Qwen's tower has the decoder's kind of block
+    decoder = model.get_decoder()
+    head = model.lm_head.weight
+    embeddings = model.get_input_embeddings().weight
+    parameters = count_numbers(model.parameters())
+    text_parameters = count_numbers([*decoder.parameters(), head])
+
+    adapter_width = 0
+    for module in decoder.modules():
+        if isinstance(module, nn.Linear):
+            adapter_width += module.in_features + module.out_features
+
+    vision = config.vision_config
+    if hasattr(vision, "depth"):  # Qwen's tower has the decoder's kind of block
+        tower_layers = vision.depth
+        tower_layer_activations = 12 * vision.hidden_size + 4 * vision.intermediate_size
+    else:
+        tower_layers = vision.num_hidden_layers
+        tower_layer_activations = 8 * vision.hidden_size + 2 * vision.intermediate_size
+    patch_side = vision.patch_size
+    if not isinstance(patch_side, int):
+        patch_side = patch_side[0]
+
     return Shape(
-        config.text_config,
-        weights,
-        vision_weights=weights - sum(p.numel() for p in {*decoder.parameters(), model.lm_head.weight}),
-        root_weights=sum(p.numel() for p in {model.get_input_embeddings().weight, model.lm_head.weight}),
-        adapter_width=sum(m.in_features + m.out_features for m in decoder.modules() if isinstance(m, nn.Linear)),
-        tower_layers=vision.depth if gated else vision.num_hidden_layers,
+        text=config.text_config,
+        weights=parameters,
+        vision_weights=parameters - text_parameters,
+        root_weights=count_numbers([embeddings, head]),
+        adapter_width=adapter_width,
+        tower_layers=tower_layers,
         tower_width=vision.hidden_size,
-        tower_layer_activations=(12 if gated else 8) * vision.hidden_size
-        + (4 if gated else 2) * vision.intermediate_size,
+        tower_layer_activations=tower_layer_activations,
         prompt_tokens=prompt_tokens,
-        prompt_patches=prompt_pixels // patch**2,
+        prompt_patches=prompt_pixels // patch_side**2,
     )
+
+
+def count_numbers(parameters: Iterable[torch.Tensor]) -> int:
+    """A head that is tied to the embeddings counts once."""
+    return sum(parameter.numel() for parameter in set(parameters))
 
 
 def estimate(shape: Shape, settings: Settings, ranks: int, device: str, completion_tokens: int) -> float:
     """Peak bytes on one rank: what stays for the whole run, plus the larger of the rollout and the update."""
-    text, size = shape.text, 2 if settings.dtype == "bf16" else 4
-    layers, sharded = text.num_hidden_layers, ranks > 1 or size == 2
-    whole_tower = shape.vision_weights if settings.freeze_vision or settings.lora_rank else 0
-    rest = shape.weights - whole_tower
-    trained = shape.adapter_width * settings.lora_rank or rest
-    frozen = rest if settings.lora_rank or settings.beta else 0  # the base under the adapters, or the KL reference
-    resident = (12 * trained + size * frozen) / ranks + size * whole_tower * (
-        1 + bool(settings.beta and not settings.lora_rank)
-    )
-
-    questions, group = -(-settings.batch_size // ranks), settings.group_size if settings.method == "grpo" else 1
-    layer_activations = 10 * text.hidden_size + 4 * text.intermediate_size  # per token
-    kv_width = text.hidden_size // text.num_attention_heads * text.num_key_value_heads
-    cache = (4 + size) * layers * kv_width * questions * (shape.prompt_tokens + group * completion_tokens)
-    at_once = min(questions, max(2, PREFILL_TOKENS[device] // shape.prompt_tokens))
-    prefill = (
-        size
-        * at_once
-        * max(shape.prompt_tokens * layer_activations, shape.prompt_patches * shape.tower_layer_activations)
-    )
-    rollout = size * rest * sharded + SLACK * (cache + max(prefill, 16 * questions * group * text.vocab_size))
-
-    group_tokens = shape.prompt_tokens + group * completion_tokens
-    budget = max(settings.token_budget or 0, 2 * shape.prompt_tokens, shape.prompt_tokens + completion_tokens)
-    prompts = max(1, min(questions, budget // group_tokens))
-    tokens, patches = min(budget, prompts * group_tokens), 0 if whole_tower else prompts * shape.prompt_patches
-    if settings.recompute == "on":  # each block's input, and the inside of one block
-        kept = tokens * layers * text.hidden_size + patches * shape.tower_layers * shape.tower_width
-        kept += 2 * max(tokens * layer_activations, patches * shape.tower_layer_activations)
-    else:
-        kept = tokens * layers * layer_activations
-        kept += patches * shape.tower_layer_activations * (shape.tower_layers if sharded else 2)
-    if not (sharded or whole_tower):  # Learner.encode: each block's input and attention, for the batch's pictures
-        encoded = (questions if settings.method == "grpo" else prompts) * shape.prompt_patches
-        resident += size * encoded * shape.tower_layers * 2 * shape.tower_width
-    in_use = shape.root_weights + 2 * (shape.weights - shape.vision_weights - shape.root_weights) / layers
-    gathered = in_use * sharded * (size if settings.lora_rank else 2 * size + 4)  # whole weights, and their gradients
-    update = 4 * trained / ranks + gathered + SLACK * (size * kept + 12 * LOGIT_CHUNK * text.vocab_size)
+    load = load_of(shape, settings, ranks, completion_tokens)
+    resident = resident_bytes(shape, settings, load)
+    rollout = rollout_bytes(shape, load, device)
+    update = update_bytes(shape, settings, load)
     return RUNTIME[device] + resident + max(rollout, update)
+
+
+def load_of(shape: Shape, settings: Settings, ranks: int, completion_tokens: int) -> Load:
+    is_bf16 = settings.dtype == "bf16"
+    tower_is_frozen = settings.freeze_vision or settings.lora_rank
+    frozen_tower = shape.vision_weights if tower_is_frozen else 0
+    rest = shape.weights - frozen_tower
+    adapters = shape.adapter_width * settings.lora_rank
+    group_size = settings.group_size if settings.method == "grpo" else 1
+    return Load(
+        ranks=ranks,
+        number_bytes=BF16 if is_bf16 else FP32,
+        sharded=ranks > 1 or is_bf16,
+        frozen_tower=frozen_tower,
+        rest=rest,
+        trained=adapters or rest,
+        questions=math.ceil(settings.batch_size / ranks),
+        group_size=group_size,
+        completion_tokens=completion_tokens,
+        group_tokens=shape.prompt_tokens + group_size * completion_tokens,
+    )
+
+
+def resident_bytes(shape: Shape, settings: Settings, load: Load) -> float:
+    """What is held during both the rollout and the update."""
+    divided = 3 * FP32 * load.trained  # a parameter and Adam's two moments
+    if settings.lora_rank or settings.beta:  # the base under the adapters, or the KL reference
+        divided += load.number_bytes * load.rest
+    tower = load.number_bytes * load.frozen_tower
+    if settings.beta and not settings.lora_rank:  # the reference has its own
+        tower *= 2
+    return divided / load.ranks + tower + tower_graph_bytes(shape, settings, load)
+
+
+def tower_graph_bytes(shape: Shape, settings: Settings, load: Load) -> int:
+    """What Learner.encode holds of a trained, unsharded tower: each block's input and attention, for every image."""
+    if load.sharded or load.frozen_tower:
+        return 0
+    prompts, _ = micro_batch(shape, settings, load)
+    if settings.method == "grpo":  # the rollout needs the whole batch's
+        prompts = load.questions
+    patches = prompts * shape.prompt_patches
+    per_patch = 2 * shape.tower_layers * shape.tower_width
+    return load.number_bytes * patches * per_patch
+
+
+def rollout_bytes(shape: Shape, load: Load, device: str) -> float:
+    """The sampler's copy of a sharded model, the cache, and the larger of the prefill and one token's logits."""
+    text = shape.text
+    sampler = load.number_bytes * load.rest if load.sharded else 0
+
+    head_width = text.hidden_size // text.num_attention_heads
+    kv_width = head_width * text.num_key_value_heads
+    key_and_value = (FP32 + load.number_bytes) * kv_width  # keys are always fp32
+    tokens = load.questions * load.group_tokens
+    cache = tokens * text.num_hidden_layers * key_and_value
+
+    prompts_that_fit = PREFILL_TOKENS[device] // shape.prompt_tokens
+    at_once = min(load.questions, max(2, prompts_that_fit))
+    decoder_layer = shape.prompt_tokens * layer_activations(text)
+    tower_layer = shape.prompt_patches * shape.tower_layer_activations
+    prefill = load.number_bytes * at_once * max(decoder_layer, tower_layer)
+
+    completions = load.questions * load.group_size
+    logits = 4 * FP32 * completions * text.vocab_size  # about four copies
+    return sampler + SLACK * (cache + max(prefill, logits))
+
+
+def update_bytes(shape: Shape, settings: Settings, load: Load) -> float:
+    """The gradients, what FSDP has gathered, and one micro-batch's activations and logits."""
+    gradients = FP32 * load.trained / load.ranks
+    gathered = gathered_bytes(shape, settings, load)
+    activations = load.number_bytes * kept_activations(shape, settings, load)
+    logits = 3 * FP32 * LOGIT_CHUNK * shape.text.vocab_size  # about three copies
+    return gradients + gathered + SLACK * (activations + logits)
+
+
+def gathered_bytes(shape: Shape, settings: Settings, load: Load) -> float:
+    """The embeddings, the head and two of the decoder's blocks are whole at one time."""
+    if not load.sharded:
+        return 0
+    blocks = shape.weights - shape.vision_weights - shape.root_weights
+    in_use = shape.root_weights + 2 * blocks / shape.text.num_hidden_layers
+    if settings.lora_rank:
+        return in_use * load.number_bytes
+    return in_use * (2 * load.number_bytes + FP32)  # with their gradients, in both precisions
+
+
+def kept_activations(shape: Shape, settings: Settings, load: Load) -> int:
+    """The numbers that a micro-batch keeps for its backward pass."""
+    text = shape.text
+    prompts, tokens = micro_batch(shape, settings, load)
+    patches = 0 if load.frozen_tower else prompts * shape.prompt_patches
+    decoder_layer = tokens * layer_activations(text)
+    tower_layer = patches * shape.tower_layer_activations
+    if settings.recompute == "on":  # each block's input, and the inside of one block
+        decoder_inputs = tokens * text.num_hidden_layers * text.hidden_size
+        tower_inputs = patches * shape.tower_layers * shape.tower_width
+        return decoder_inputs + tower_inputs + 2 * max(decoder_layer, tower_layer)
+    tower_layers = shape.tower_layers if load.sharded else 2  # an unsharded tower always recomputes
+    return decoder_layer * text.num_hidden_layers + tower_layer * tower_layers
+
+
+def micro_batch(shape: Shape, settings: Settings, load: Load) -> tuple[int, int]:
+    """The prompts and the tokens of the largest micro-batch."""
+    one_sequence = shape.prompt_tokens + load.completion_tokens
+    budget = max(settings.token_budget or 0, 2 * shape.prompt_tokens, one_sequence)
+    groups_that_fit = budget // load.group_tokens
+    prompts = max(1, min(load.questions, groups_that_fit))
+    tokens = min(budget, prompts * load.group_tokens)
+    return prompts, tokens
+
+
+def layer_activations(text: Any) -> int:
+    """The numbers inside one of the decoder's blocks, per token."""
+    return 10 * text.hidden_size + 4 * text.intermediate_size
 
 
 def available(device: torch.device) -> float:
     """Bytes that one rank has to itself."""
     if device.type == "cuda":
         return torch.cuda.get_device_properties(device).total_memory
-    total, limit = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"), Path("/sys/fs/cgroup/memory.max")
-    if limit.exists() and limit.read_text().strip().isdigit():
-        total = min(total, int(limit.read_text()))
-    return total / int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    total = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    limit_file = Path("/sys/fs/cgroup/memory.max")  # a container's limit, or "max"
+    if limit_file.exists():
+        limit = limit_file.read_text().strip()
+        if limit.isdigit():
+            total = min(total, int(limit))
+    local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    return total / local_ranks
 
 
 def peak(device: torch.device) -> float:
     """The most bytes that this process has held."""
     if device.type == "cuda":
         return torch.cuda.max_memory_reserved(device)
-    if (status := Path("/proc/self/status")).exists() and "VmHWM" in status.read_text():
-        return 1024 * int(status.read_text().split("VmHWM:")[1].split()[0])
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    status_file = Path("/proc/self/status")
+    status = status_file.read_text() if status_file.exists() else ""
+    for line in status.splitlines():
+        if line.startswith("VmHWM:"):  # such as "VmHWM:  2048 kB"
+            return 1024 * int(line.split()[1])
+    usage = resource.getrusage(resource.RUSAGE_SELF)
+    unit = 1 if sys.platform == "darwin" else 1024
+    return usage.ru_maxrss * unit
 
 
 def check(shape: Shape, settings: Settings, ranks: int, device: str, have: float) -> str:
     """A line to print. Raises if the run would not fit even with short completions, naming the flags that would."""
-
-    def need(more_ranks: int = ranks, **changes: Any) -> float:
-        return estimate(shape, replace(settings, **changes), more_ranks, device, min(settings.max_new_tokens, 64))
-
-    most = max(need(), estimate(shape, settings, ranks, device, settings.max_new_tokens))
+    short = short_estimate(shape, settings, ranks, device)
+    long = estimate(shape, settings, ranks, device, settings.max_new_tokens)
+    most = max(short, long)
     line = f"memory: up to about {most / 1e9:.1f} GB a rank (estimated), of {have / 1e9:.1f} GB"
-    if need() <= 1.1 * have or settings.skip_memory_check:
+    if short <= 1.1 * have or settings.skip_memory_check:
         return line
-    lean: dict[str, Any] = {"recompute": "on", "token_budget": 1024, "dtype": "bf16"}
-    options = {
-        "--recompute on": need(recompute="on"),
-        "--freeze-vision": need(freeze_vision=True),
-        "--lora-rank 16": need(lora_rank=16),
-        "--lora-rank 16 --dtype bf16 --recompute on --token-budget 1024 --batch-size 2": need(
-            lora_rank=16, batch_size=2, **lean
-        ),
+
+    cures = []
+    for flags, need in alternatives(shape, settings, ranks, device, have).items():
+        if need <= have:
+            cures.append(f"{flags} ({need / 1e9:.1f} GB)")
+    advice = "Even --lora-rank 16 would not: use a smaller --model"
+    if cures:
+        advice = f"These would fit: {'; '.join(cures)}"
+    raise ValueError(f"{line}, which will not fit. {advice}. To try anyway, add --skip-memory-check")
+
+
+def short_estimate(shape: Shape, settings: Settings, ranks: int, device: str) -> float:
+    completion_tokens = min(settings.max_new_tokens, SHORT_COMPLETION)
+    return estimate(shape, settings, ranks, device, completion_tokens)
+
+
+def alternatives(shape: Shape, settings: Settings, ranks: int, device: str, have: float) -> dict[str, float]:
+    """Leaner flags, and the fewest GPUs that would do, each with the bytes that a rank would then need."""
+
+    def need_with(**changes: Any) -> float:
+        return short_estimate(shape, replace(settings, **changes), ranks, device)
+
+    needs = {
+        "--recompute on": need_with(recompute="on"),
+        "--freeze-vision": need_with(freeze_vision=True),
+        "--lora-rank 16": need_with(lora_rank=16),
     }
-    counts = [count for count in (2, 4, 8, 16, 32) if device == "cuda" and count > ranks and need(count) <= have]
-    options |= {f"{count} GPUs (torchrun --nproc-per-node, --nnodes)": need(count) for count in counts[:1]}
-    cures = [f"{flags} ({bytes_ / 1e9:.1f} GB)" for flags, bytes_ in options.items() if bytes_ <= have]
-    cure = f"These would fit: {'; '.join(cures)}" if cures else "Even --lora-rank 16 would not: use a smaller --model"
-    raise ValueError(f"{line}, which will not fit. {cure}. To try anyway, add --skip-memory-check")
+    leanest = "--lora-rank 16 --dtype bf16 --recompute on --token-budget 1024 --batch-size 2"
+    needs[leanest] = need_with(lora_rank=16, dtype="bf16", recompute="on", token_budget=1024, batch_size=2)
+    if device == "cuda":
+        for gpus in (2, 4, 8, 16, 32):
+            need = short_estimate(shape, settings, gpus, device)
+            if gpus > ranks and need <= have:
+                needs[f"{gpus} GPUs (torchrun --nproc-per-node, --nnodes)"] = need
+                break
+    return needs
