@@ -1,9 +1,10 @@
-"""Random-weight models of the real classes, as ordinary model folders: for tests and benchmarks, with no download.
+"""The real classes with random parameters, as ordinary model folders: for tests and benchmarks, with no download.
 
 python tools/random_models.py qwen /tmp/tiny-qwen
 """
 
 import argparse
+import itertools
 import sys
 from pathlib import Path
 from typing import Any
@@ -17,23 +18,40 @@ import scenes
 import tasks
 
 FAMILIES = ("qwen", "internvl", "smolvlm")
-SPECIAL = {
+TILE_TOKENS = " ".join(f"<row_{y}_col_{x}>" for y, x in itertools.product(range(1, 5), repeat=2))
+SPECIAL = {  # the first ends a turn, and the second stands for an image
     "qwen": "<|im_end|> <|image_pad|> <|video_pad|> <|vision_start|> <|vision_end|>",
     "internvl": "<|im_end|> <IMG_CONTEXT> <video> <img> </img>",
-    "smolvlm": "<end_of_utterance> <image> <fake_token_around_image> <global-img> "
-    + " ".join(f"<row_{row}_col_{column}>" for row in range(1, 5) for column in range(1, 5)),
+    "smolvlm": f"<end_of_utterance> <image> <fake_token_around_image> <global-img> {TILE_TOKENS}",
 }
-IMAGE = {"qwen": "<|vision_start|><|image_pad|><|vision_end|>", "internvl": "<IMG_CONTEXT>\n", "smolvlm": "<image>"}
-TEMPLATE = (
-    "{% for m in messages %}<|im_start|>{{ m.role }}\n{% if m.content is string %}{{ m.content }}{% else %}"
-    "{% for part in m.content %}{% if part.type == 'image' %}{{ 'IMAGE' }}{% else %}{{ part.text }}{% endif %}"
-    "{% endfor %}{% endif %}END\n{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+IMAGE = {
+    "qwen": "<|vision_start|><|image_pad|><|vision_end|>",
+    "internvl": "<IMG_CONTEXT>\n",
+    "smolvlm": "<image>",
+}
+TEMPLATE = (  # each family fills in IMAGE and END
+    "{% for m in messages %}"
+    "<|im_start|>{{ m.role }}\n"
+    "{% if m.content is string %}{{ m.content }}{% else %}"
+    "{% for part in m.content %}"
+    "{% if part.type == 'image' %}{{ 'IMAGE' }}{% else %}{{ part.text }}{% endif %}"
+    "{% endfor %}"
+    "{% endif %}"
+    "END\n"
+    "{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
 
 
 def decoder(width: int, mlp: int, layers: int, heads: int, kv_heads: int, **more: Any) -> dict[str, Any]:
-    names = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads")
-    return dict(zip(names, (width, mlp, layers, heads, kv_heads), strict=True)) | more
+    return {
+        "hidden_size": width,
+        "intermediate_size": mlp,
+        "num_hidden_layers": layers,
+        "num_attention_heads": heads,
+        "num_key_value_heads": kv_heads,
+        **more,
+    }
 
 
 QWEN_TOWER = {"depth": 32, "hidden_size": 1280, "intermediate_size": 3420, "num_heads": 16}
@@ -44,50 +62,88 @@ PAPER: dict[str, tuple[str, dict[str, Any], dict[str, Any], bool]] = {  # family
     "InternVL3-2B": ("internvl", decoder(1536, 8960, 28, 12, 2, vocab_size=151674), INTERN_TOWER, False),
     "InternVL3-8B": ("internvl", decoder(3584, 18944, 28, 28, 4, vocab_size=151674), INTERN_TOWER, False),
 }
+TINY_TOWERS = {
+    "qwen": {"depth": 2, "num_heads": 2},
+    "internvl": {"num_hidden_layers": 2, "num_attention_heads": 2, "image_size": 56},
+    "smolvlm": {"num_hidden_layers": 2, "num_attention_heads": 2, "image_size": 128, "patch_size": 16},
+}
+
+
+def known_texts() -> list[str]:
+    """The words of the prompts, the scenes and a reply."""
+    colours = " ".join([*scenes.COLOURS, "left of"])
+    shapes = " ".join(scenes.SHAPES)
+    triplet = tasks.Triplet("", b"", colours, b"", shapes)
+    texts = []
+    for task in tasks.TASKS:
+        question = tasks.make_question(triplet, task, swap=False)
+        texts.append(question.text + tasks.THINK)
+    texts.append("user\nassistant\n<think>Let me look.</think><answer>Yes</answer>No\nSecond")
+    return texts
+
+
+def make_tokenizer(family: str) -> Any:
+    special = ["<|endoftext|>", "<|im_start|>", *SPECIAL[family].split()]
+    core = Tokenizer(models.BPE())
+    core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    core.decoder = decoders.ByteLevel()
+    trainer = trainers.BpeTrainer(
+        vocab_size=600,
+        special_tokens=special,
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    core.train_from_iterator(known_texts(), trainer)
+
+    extra = {}
+    if family == "internvl":  # its processor asks the tokenizer for these by name
+        names = ("context_image_token", "video_token", "start_image_token", "end_image_token")
+        extra["extra_special_tokens"] = dict(zip(names, special[3:], strict=True))
+    return hf.PreTrainedTokenizerFast(tokenizer_object=core, eos_token=special[2], pad_token=special[0], **extra)
 
 
 def make_processor(family: str, tile: int) -> Any:
     """The family's real processor, around a small tokenizer that knows the words of the prompts and scenes."""
-    triplet = tasks.Triplet("", b"", " ".join([*scenes.COLOURS, "left of"]), b"", " ".join(scenes.SHAPES))
-    words = [tasks.make_question(triplet, task, False).text + tasks.THINK for task in tasks.TASKS]
-    words.append("user\nassistant\n<think>Let me look.</think><answer>Yes</answer>No\nSecond")
-    core = Tokenizer(models.BPE())
-    core.pre_tokenizer, core.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
-    special, alphabet = ["<|endoftext|>", "<|im_start|>", *SPECIAL[family].split()], pre_tokenizers.ByteLevel.alphabet()
-    trainer = trainers.BpeTrainer(
-        vocab_size=600, special_tokens=special, initial_alphabet=alphabet, show_progress=False
-    )
-    core.train_from_iterator(words, trainer)
-    names = ("context_image_token", "video_token", "start_image_token", "end_image_token")
-    extra = {"extra_special_tokens": dict(zip(names, special[3:], strict=True))} if family == "internvl" else {}
-    tokenizer = hf.PreTrainedTokenizerFast(tokenizer_object=core, eos_token=special[2], pad_token=special[0], **extra)
-    template = TEMPLATE.replace("IMAGE", IMAGE[family]).replace("END", special[2])
+    tokenizer = make_tokenizer(family)
+    template = TEMPLATE.replace("IMAGE", IMAGE[family])
+    template = template.replace("END", tokenizer.eos_token)
     if family == "qwen":
-        return hf.Qwen2_5_VLProcessor(
-            hf.Qwen2VLImageProcessor(), tokenizer, hf.Qwen2VLVideoProcessor(), chat_template=template
-        )
+        images = hf.Qwen2VLImageProcessor()
+        videos = hf.Qwen2VLVideoProcessor()
+        return hf.Qwen2_5_VLProcessor(images, tokenizer, videos, chat_template=template)
     if family == "internvl":
         images = hf.GotOcr2ImageProcessor(size={"height": tile, "width": tile})
-        return hf.InternVLProcessor(
-            images, tokenizer, hf.InternVLVideoProcessor(), (tile // 28) ** 2, chat_template=template
-        )
+        videos = hf.InternVLVideoProcessor()
+        tokens_a_tile = (tile // 28) ** 2
+        return hf.InternVLProcessor(images, tokenizer, videos, tokens_a_tile, chat_template=template)
     images = hf.Idefics3ImageProcessor(size={"longest_edge": 4 * tile}, max_image_size={"longest_edge": tile})
-    return hf.Idefics3Processor(images, tokenizer, image_seq_len=(tile // 64) ** 2, chat_template=template)
+    tokens_a_tile = (tile // 64) ** 2
+    return hf.Idefics3Processor(images, tokenizer, image_seq_len=tokens_a_tile, chat_template=template)
 
 
 def make_config(
     family: str, text: dict[str, Any], tower: dict[str, Any], tied: bool, model_type: str = "idefics3"
 ) -> Any:
     """Token ids are those of make_processor: 0 pads, 2 ends a turn, 3 stands for an image."""
-    text = {"max_position_embeddings": 8192, "bos_token_id": None, "eos_token_id": 2, "pad_token_id": 0, **text}
-    text["tie_word_embeddings"] = tied
-    shared = {"text_config": text, "vision_config": dict(tower), "tie_word_embeddings": tied, "image_token_id": 3}
+    text = {
+        "max_position_embeddings": 8192,
+        "bos_token_id": None,
+        "eos_token_id": 2,
+        "pad_token_id": 0,
+        **text,
+        "tie_word_embeddings": tied,
+    }
+    tower = dict(tower)
+    shared = {
+        "text_config": text,
+        "vision_config": tower,
+        "tie_word_embeddings": tied,
+        "image_token_id": 3,
+    }
     if family == "qwen":
-        half = text["hidden_size"] // text["num_attention_heads"] // 2
-        sections = [half // 4, 3 * half // 8, 3 * half // 8]
-        text["rope_parameters"] = {"rope_type": "default", "rope_theta": 1e6, "mrope_section": sections}
-        full = [block for block in range(tower["depth"]) if block % 8 == 7 or block == tower["depth"] - 1]
-        shared["vision_config"] = tower | {"out_hidden_size": text["hidden_size"], "fullatt_block_indexes": full}
+        text["rope_parameters"] = qwen_rope(text["hidden_size"], text["num_attention_heads"])
+        tower["out_hidden_size"] = text["hidden_size"]
+        tower["fullatt_block_indexes"] = full_attention_blocks(tower["depth"])
         return hf.Qwen2_5_VLConfig(**shared, video_token_id=4, vision_start_token_id=5, vision_end_token_id=6)
     if family == "internvl":
         text["rope_parameters"] = {"rope_type": "dynamic", "rope_theta": 1e6, "factor": 2.0}
@@ -95,30 +151,50 @@ def make_config(
     return hf.AutoConfig.for_model(model_type, **shared, scale_factor=4, pad_token_id=0)
 
 
+def qwen_rope(width: int, heads: int) -> dict[str, Any]:
+    """A head's frequencies are shared 2:3:3 between time, height and width."""
+    frequencies = width // heads // 2
+    temporal = frequencies // 4
+    spatial = 3 * frequencies // 8
+    return {"rope_type": "default", "rope_theta": 1e6, "mrope_section": [temporal, spatial, spatial]}
+
+
+def full_attention_blocks(depth: int) -> list[int]:
+    """Every eighth block of Qwen's tower, and the last. The others attend within windows."""
+    return [block for block in range(depth) if block % 8 == 7 or block == depth - 1]
+
+
 def save_random(
     folder: Path, family: str, config: Any, spread: float = 0.02, dtype: torch.dtype = torch.float32
 ) -> str:
     tile = getattr(config.vision_config, "image_size", 0)
-    make_processor(family, tile if isinstance(tile, int) else tile[0]).save_pretrained(folder)
+    if not isinstance(tile, int):
+        tile = tile[0]
+    make_processor(family, tile).save_pretrained(folder)
     torch.manual_seed(0)
     model = hf.AutoModelForImageTextToText.from_config(config, dtype=dtype)
     if spread != 0.02:  # which is the default
-        for weight in model.parameters():
-            weight.data.normal_(0, spread) if weight.ndim > 1 else weight.data.add_(
-                torch.randn_like(weight) * spread / 2
-            )
+        spread_parameters(model, spread)
     model.generation_config.eos_token_id = 2
     model.save_pretrained(folder)
     return str(folder)
 
 
+def spread_parameters(model: torch.nn.Module, spread: float) -> None:
+    for parameter in model.parameters():
+        if parameter.ndim > 1:
+            parameter.data.normal_(0, spread)
+        else:  # a norm's scale stays near 1, and a bias near 0
+            noise = torch.randn_like(parameter)
+            parameter.data.add_(noise * spread / 2)
+
+
 def save_tiny(folder: Path, family: str, tied: bool = False, spread: float = 0.2, **more: Any) -> str:
-    """Two layers. The weights are spread widely, since near-uniform attention would hide a wrong mask or position."""
-    tower: dict[str, Any] = {"hidden_size": 16, "intermediate_size": 32}
-    tower |= {"depth": 2, "num_heads": 2} if family == "qwen" else {"num_hidden_layers": 2, "num_attention_heads": 2}
-    tower |= {"qwen": {}, "internvl": {"image_size": 56}, "smolvlm": {"image_size": 128, "patch_size": 16}}[family]
+    """Two layers. Parameters are spread widely, since near-uniform attention would hide a wrong mask or position."""
+    tower = {"hidden_size": 16, "intermediate_size": 32, **TINY_TOWERS[family]}
     text = decoder(64, 96, 2, 4, 2, vocab_size=608)  # a head wider than the tokenizer, as Qwen's is
-    config = make_config(family, text, tower, tied, more.pop("model_type", "idefics3"))
+    model_type = more.pop("model_type", "idefics3")
+    config = make_config(family, text, tower, tied, model_type)
     return save_random(folder, family, config, spread, **more)
 
 
