@@ -1,9 +1,9 @@
 """Time one GRPO step of ours beside one of TRL's GRPOTrainer, each in its own process, after a warm-up step.
 
     pip install trl && python tools/bench.py --json bench.json
-    python tools/bench.py --workload gpu          # random-weight Qwen2.5-VL-3B; needs an 80 GB GPU and no download
+    python tools/bench.py --workload gpu          # a random Qwen2.5-VL-3B; needs an 80 GB GPU and no download
 
-Both sides get the same weights, processor, questions, precision, loss, rewards and completion lengths.
+Both sides get the same parameters, processor, questions, precision, loss, rewards and completion lengths.
 """
 
 import argparse
@@ -15,13 +15,14 @@ import random
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch.nn.modules.module import register_module_forward_hook
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 import fsdp
@@ -30,6 +31,8 @@ import random_models
 import scenes
 import tasks
 import train
+from internals.data import read_data
+from internals.images import load_image
 from learner import Learner
 from policy import Processor
 from prepare import for_device
@@ -38,6 +41,7 @@ from settings import Settings
 
 GROUP = 8
 Figures = dict[str, float]
+Marks = dict[str, float]  # when each part of TRL's latest step began or ended
 
 
 @dataclass(frozen=True)
@@ -50,13 +54,22 @@ class Workload:
     bf16: bool = False
     trl_micro_batch: int = 4
 
+    @property
+    def completions(self) -> int:
+        return self.questions * GROUP
+
     def lengths(self) -> list[int]:
-        count = self.questions * GROUP
-        spread = [self.shortest + (self.longest - self.shortest) * i // (count - 1) for i in range(count)]
+        count = self.completions
+        span = self.longest - self.shortest
+        spread = [self.shortest + span * n // (count - 1) for n in range(count)]
         return random.Random(0).sample(spread, count)
 
     def reward(self, row: int) -> float:
-        return 0.0 if self.tied and row // GROUP % 2 == 0 else float(row % 2)
+        """0 and 1 in turn, unless the group ties. `row` is a completion's index in the step."""
+        question = row // GROUP
+        if self.tied and question % 2 == 0:
+            return 0.0
+        return float(row % 2)
 
 
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
@@ -64,7 +77,9 @@ WORKLOADS = {
     "headline": Workload(SMOLVLM),
     "long": Workload("small-qwen", shortest=16, longest=1024, trl_micro_batch=1),
     "tied": Workload(SMOLVLM, tied=True),
-    **{f"length-{n}": Workload("small-qwen", shortest=n, longest=n) for n in (16, 128, 1024)},
+    "length-16": Workload("small-qwen", shortest=16, longest=16),
+    "length-128": Workload("small-qwen", shortest=128, longest=128),
+    "length-1024": Workload("small-qwen", shortest=1024, longest=1024),
     "gpu": Workload("Qwen2.5-VL-3B", questions=16, shortest=100, longest=300, bf16=True, trl_micro_batch=8),
 }
 
@@ -75,7 +90,8 @@ def make_model(name: str, folder: Path) -> str:
     if name == "small-qwen":  # 3B's proportions at an eighth of its width
         text = random_models.decoder(256, 1376, 8, 4, 2, vocab_size=16384)
         tower = {"depth": 8, "hidden_size": 160, "intermediate_size": 428, "num_heads": 2}
-        return random_models.save_random(folder, "qwen", random_models.make_config("qwen", text, tower, True))
+        config = random_models.make_config("qwen", text, tower, tied=True)
+        return random_models.save_random(folder, "qwen", config)
     if name in random_models.PAPER:
         config = random_models.make_config(*random_models.PAPER[name])
         return random_models.save_random(folder, "qwen", config, dtype=torch.bfloat16)
@@ -83,10 +99,15 @@ def make_model(name: str, folder: Path) -> str:
 
 
 def make_questions(work: Workload, folder: Path) -> list[tasks.Question]:
-    rows, _ = tasks.read_data(scenes.write_scenes(folder / "scenes", work.questions))
-    for image in (image for row in rows for image in row.images):
-        tasks.load_image(image).resize((512, 512)).save(image)  # type: ignore[arg-type]
-    return [tasks.all_questions([row])[1 - n % 2] for n, row in enumerate(rows)]
+    file = scenes.write_scenes(folder / "scenes", work.questions)
+    rows, _ = read_data(file)
+    questions = []
+    for number, row in enumerate(rows):
+        for image in row.images:
+            load_image(image).resize((512, 512)).save(image)  # type: ignore[arg-type]
+        two_images, one_image, *_ = tasks.all_questions([row])
+        questions.append(one_image if number % 2 == 0 else two_images)
+    return questions
 
 
 def now() -> float:
@@ -98,52 +119,86 @@ def now() -> float:
 def matmul_rate(device: torch.device, bf16: bool) -> float:
     """The best FLOP/s of a few large matrix products."""
     size = 8192 if device.type == "cuda" else 1536
-    matrix, best = torch.randn(size, size, device=device, dtype=torch.bfloat16 if bf16 else torch.float32), 0.0
+    dtype = torch.bfloat16 if bf16 else torch.float32
+    matrix = torch.randn(size, size, device=device, dtype=dtype)
+    best = 0.0
     for _ in range(8):
         started = now()
         matrix @ matrix
-        best = max(best, 2 * size**3 / (now() - started))
+        seconds = now() - started
+        best = max(best, 2 * size**3 / seconds)
     return best
+
+
+# Our side.
 
 
 def run_ours(work: Workload, model: str, questions: list[tasks.Question], compile: bool) -> Figures:
     """train.grpo_step itself. Only the lengths, the last tokens and the rewards are forced."""
-    rows, flops = itertools.cycle(range(work.questions * GROUP)), 0
+    force_train(work)
+    with fsdp.ranks() as device:
+        dtype = "bf16" if work.bf16 else "fp32"
+        settings = for_device(Settings(model, dtype=dtype, compile=compile), device)
+        learner = Learner(settings, Processor(model), device)
+        eager = replace(settings, compile=False)
+        flops = count_flops(lambda: time_step(work, learner, eager, questions))  # also the warm-up
+        if compile:
+            time_step(work, learner, settings, questions)
+        figures = time_step(work, learner, settings, questions)
+        figures["peak_gb"] = memory.peak(device) / 1e9
+        rate = flops / figures["step_s"]
+        figures["matmul_share"] = rate / matmul_rate(device, work.bf16)
+        return figures
 
-    def count(layer: Any, inputs: Any, output: torch.Tensor) -> None:  # linear layers only, and nothing recomputed
-        nonlocal flops
-        if isinstance(layer, torch.nn.Linear) and torch._C._current_graph_task_id() == -1:
-            flops += 2 * layer.in_features * output.numel() * (3 if output.requires_grad else 1)
+
+def force_train(work: Workload) -> None:
+    """Replace train.rollout and train.reward, so that every step has the workload's lengths and rewards."""
+    indices = itertools.cycle(range(work.completions))
 
     def forced_rollout(policy: Any, prompts: Any, _: int, *rest: Any) -> Any:
         policy.stops = set()
         groups = rollout(policy, prompts, work.lengths(), *rest)
         for group in groups:  # the update would run equal completions once, which is less work than TRL is given
-            for n, completion in enumerate(group):
-                completion.tokens[-1] = 100 + n
+            for number, completion in enumerate(group):
+                completion.tokens[-1] = 100 + number
         return groups
 
-    vars(train).update(rollout=forced_rollout, reward=lambda *_: {"reward": work.reward(next(rows))})
-    with fsdp.ranks() as device:
-        settings = Settings(model, dtype="bf16" if work.bf16 else "fp32", compile=compile)
-        learner = Learner(settings := for_device(settings, device), Processor(model), device)
+    def forced_reward(*_: Any) -> dict[str, float]:
+        return {"reward": work.reward(next(indices))}
 
-        def step(compile: bool = compile) -> Figures:
-            started = now()
-            seeds = [random.getrandbits(63) for _ in questions]
-            metrics, _ = train.grpo_step(learner, replace(settings, compile=compile), questions, seeds, 1e-6)
-            assert metrics["tied_groups"] == work.tied / 2 and metrics["grad_norm"] > 0, metrics
-            return {
-                "step_s": now() - started,
-                **{k: metrics[k] for k in ("prefill_s", "decode_s", "update_s", "length")},
-            }
+    vars(train).update(rollout=forced_rollout, reward=forced_reward)
 
-        with torch.nn.modules.module.register_module_forward_hook(count):
-            step(compile=False)
-        if compile:
-            step()
-        figures = step() | {"peak_gb": memory.peak(device) / 1e9}
-        return figures | {"matmul_share": flops / figures["step_s"] / matmul_rate(device, work.bf16)}
+
+def time_step(work: Workload, learner: Learner, settings: Settings, questions: list[tasks.Question]) -> Figures:
+    started = now()
+    seeds = [random.getrandbits(63) for _ in questions]
+    metrics, _ = train.grpo_step(learner, settings, questions, seeds, 1e-6)
+    tied_share = 0.5 if work.tied else 0.0
+    assert metrics["tied_groups"] == tied_share, metrics
+    assert metrics["grad_norm"] > 0, metrics
+    figures = {"step_s": now() - started}
+    for key in ("prefill_s", "decode_s", "update_s", "length"):
+        figures[key] = metrics[key]
+    return figures
+
+
+def count_flops(function: Callable[[], object]) -> int:
+    """Call it, and count the work of its linear layers. What a backward pass recomputes does not count."""
+    flops = 0
+
+    def count(layer: Any, inputs: Any, output: torch.Tensor) -> None:
+        nonlocal flops
+        in_backward = torch._C._current_graph_task_id() != -1
+        if isinstance(layer, torch.nn.Linear) and not in_backward:
+            products = 3 if output.requires_grad else 1  # the backward pass makes two more
+            flops += 2 * layer.in_features * output.numel() * products
+
+    with register_module_forward_hook(count):
+        function()
+    return flops
+
+
+# TRL's side.
 
 
 def run_trl(work: Workload, model: str, questions: list[tasks.Question], folder: str) -> Figures:
@@ -152,30 +207,14 @@ def run_trl(work: Workload, model: str, questions: list[tasks.Question], folder:
     import trl
 
     network = transformers.AutoModelForImageTextToText.from_pretrained(model, dtype=torch.float32)
-    processor, gpu = Processor(model).stock, torch.cuda.is_available()
+    processor = Processor(model).stock
     processor.tokenizer.padding_side = "left"  # as TRL requires
-    stop, config = processor.tokenizer.eos_token_id, network.config
-    banned = [stop, config.image_token_id, getattr(config, "video_token_id", stop)]  # a sampled placeholder crashes TRL
-    marks: dict[str, float] = {}
-    generate = network.generate
-
-    def forced_generate(**inputs: Any) -> Any:
-        def force(ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
-            length = ids.shape[1] - inputs["input_ids"].shape[1] + 1
-            if length == 1:
-                marks["prefilled"] = now()
-            scores[:, banned] = -torch.inf
-            scores[:, stop] = torch.where(lengths == length, 1e4, -torch.inf)
-            return scores
-
-        lengths, marks["generating"] = torch.tensor(work.lengths(), device=network.device), now()
-        output = generate(**inputs, logits_processor=[force])
-        marks["generated"] = now()
-        return output
+    marks: Marks = {}
+    force_generate(network, work, processor.tokenizer.eos_token_id, marks)
 
     def reward(completion_ids: list[list[int]], **_: Any) -> list[float]:
         assert list(map(len, completion_ids)) == work.lengths()
-        return [work.reward(row) for row in range(len(completion_ids))]
+        return [work.reward(index) for index in range(len(completion_ids))]
 
     class Clock(transformers.TrainerCallback):
         def on_step_begin(self, *_: Any, **__: Any) -> None:
@@ -184,24 +223,9 @@ def run_trl(work: Workload, model: str, questions: list[tasks.Question], folder:
         def on_step_end(self, *_: Any, **__: Any) -> None:
             marks["end"] = now()
 
-    def record(question: tasks.Question) -> dict[str, Any]:
-        parts = question.content(think=True)
-        content = [{"type": "text", "text": part} if isinstance(part, str) else {"type": "image"} for part in parts]
-        return {
-            "prompt": [{"role": "user", "content": content}],
-            "images": [p for p in parts if not isinstance(p, str)],
-        }
-
-    network.generate = forced_generate
-    arguments = trl.GRPOConfig(
-        folder, max_steps=2, learning_rate=1e-6, beta=0.0, loss_type="grpo", num_generations=GROUP,
-        max_completion_length=work.longest, per_device_train_batch_size=work.trl_micro_batch,
-        gradient_accumulation_steps=work.questions * GROUP // work.trl_micro_batch, shuffle_dataset=False,
-        gradient_checkpointing=gpu, bf16=work.bf16, use_cpu=not gpu, optim="adamw_torch_fused",
-        report_to="none", save_strategy="no", logging_strategy="no", disable_tqdm=True,
-    )  # fmt: skip
-    data = datasets.Dataset.from_list([record(question) for question in questions])
-    trainer = trl.GRPOTrainer(network, reward, arguments, data, processing_class=processor, callbacks=[Clock()])
+    config = trl_config(work, folder)
+    data = datasets.Dataset.from_list(list(map(trl_row, questions)))
+    trainer = trl.GRPOTrainer(network, reward, config, data, processing_class=processor, callbacks=[Clock()])
     trainer.remove_callback(transformers.PrinterCallback)
     trainer.train()
     return {
@@ -209,9 +233,78 @@ def run_trl(work: Workload, model: str, questions: list[tasks.Question], folder:
         "prefill_s": marks["prefilled"] - marks["generating"],
         "decode_s": marks["generated"] - marks["prefilled"],
         "update_s": marks["end"] - marks["generated"],
-        "length": sum(work.lengths()) / len(work.lengths()),
+        "length": sum(work.lengths()) / work.completions,
         "peak_gb": memory.peak(network.device) / 1e9,
     }
+
+
+def force_generate(network: Any, work: Workload, stop: int, marks: Marks) -> None:
+    """Replace network.generate with one that stops at the workload's lengths, and marks its times."""
+    generate = network.generate
+    video = getattr(network.config, "video_token_id", stop)
+    banned = [stop, network.config.image_token_id, video]  # a sampled placeholder crashes TRL
+
+    def forced_generate(**inputs: Any) -> Any:
+        prompt_length = inputs["input_ids"].shape[1]
+        lengths = torch.tensor(work.lengths(), device=network.device)
+
+        def force(ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+            length = ids.shape[1] - prompt_length + 1
+            if length == 1:
+                marks["prefilled"] = now()
+            scores[:, banned] = -torch.inf
+            scores[:, stop] = torch.where(lengths == length, 1e4, -torch.inf)
+            return scores
+
+        marks["generating"] = now()
+        output = generate(**inputs, logits_processor=[force])
+        marks["generated"] = now()
+        return output
+
+    network.generate = forced_generate
+
+
+def trl_config(work: Workload, folder: str) -> Any:
+    import trl
+
+    gpu = torch.cuda.is_available()
+    return trl.GRPOConfig(
+        folder,
+        max_steps=2,  # the first warms up
+        learning_rate=1e-6,
+        beta=0.0,
+        loss_type="grpo",
+        num_generations=GROUP,
+        max_completion_length=work.longest,
+        per_device_train_batch_size=work.trl_micro_batch,
+        gradient_accumulation_steps=work.completions // work.trl_micro_batch,
+        shuffle_dataset=False,
+        gradient_checkpointing=gpu,
+        bf16=work.bf16,
+        use_cpu=not gpu,
+        optim="adamw_torch_fused",
+        report_to="none",
+        save_strategy="no",
+        logging_strategy="no",
+        disable_tqdm=True,
+    )
+
+
+def trl_row(question: tasks.Question) -> dict[str, Any]:
+    """The question as a row of TRL's data set."""
+    content = []
+    images = []
+    for part in question.content(think=True):
+        if isinstance(part, str):
+            content.append({"type": "text", "text": part})
+        else:
+            content.append({"type": "image"})
+            images.append(part)
+    message = {"role": "user", "content": content}
+    return {"prompt": [message], "images": images}
+
+
+# The command.
 
 
 def in_new_process(function: Callable[..., Any], *arguments: Any) -> Any:
@@ -219,48 +312,76 @@ def in_new_process(function: Callable[..., Any], *arguments: Any) -> Any:
         return pool.submit(function, *arguments).result()
 
 
-def main() -> None:
+def run_sides(work: Workload, sides: Sequence[str], compile: bool) -> Iterator[tuple[str, Figures]]:
+    """Each side's figures, as soon as it has them."""
+    with tempfile.TemporaryDirectory() as folder:
+        model = in_new_process(make_model, work.model, Path(folder) / "model")
+        questions = make_questions(work, Path(folder))
+        if "cr3" in sides:
+            yield "cr3", in_new_process(run_ours, work, model, questions, compile)
+        if "trl" in sides:
+            yield "trl", in_new_process(run_trl, work, model, questions, folder)
+
+
+def runnable_workloads() -> list[str]:
+    names = list(WORKLOADS)
+    if not torch.cuda.is_available():
+        names.remove("gpu")
+    return names
+
+
+def workload_of(name: str, trl_micro_batch: int | None, tiny: bool) -> Workload:
+    work = WORKLOADS[name]
+    if trl_micro_batch:
+        work = replace(work, trl_micro_batch=trl_micro_batch)
+    if tiny:
+        work = replace(work, model="tiny", questions=2, shortest=2, longest=6)
+    return work
+
+
+def print_figures(name: str, side: str, figures: Figures) -> None:
+    cells = [f"{key} {value:.2f}" for key, value in figures.items()]
+    print(f"{name:12}{side:4}", *cells, sep="  ", flush=True)
+
+
+def print_comparison(name: str, ours: Figures, theirs: Figures) -> None:
+    speed = theirs["step_s"] / ours["step_s"]
+    share = ours["peak_gb"] / theirs["peak_gb"]
+    print(f"{name:12}{speed:.1f}x as fast, in {share:.0%} of the memory")
+
+
+def parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--workload", choices=WORKLOADS, action="append", help="default: all that this machine can run")
-    parser.add_argument("--json", type=Path, help="also write the figures here")
-    parser.add_argument("--trl-micro-batch", type=int, choices=(1, 2, 4, 8, 16), help="default: the workload's own")
-    parser.add_argument("--only", choices=("cr3", "trl"), help="run one side (default: both)")
-    parser.add_argument("--compile", action="store_true", help="compile our decode step (default: off)")
-    parser.add_argument(
-        "--tiny", action="store_true", help="a tiny model, to check that the command works (default: off)"
-    )
+    add = parser.add_argument
+    add("--workload", choices=WORKLOADS, action="append", help="default: all that this machine can run")
+    add("--json", type=Path, help="also write the figures here")
+    add("--trl-micro-batch", type=int, choices=(1, 2, 4, 8, 16), help="default: the workload's own")
+    add("--only", choices=("cr3", "trl"), help="run one side (default: both)")
+    add("--compile", action="store_true", help="compile our decode step (default: off)")
+    add("--tiny", action="store_true", help="a tiny model, to check that the command works (default: off)")
     args = parser.parse_args()
-    if args.workload and "gpu" in args.workload and not (args.tiny or torch.cuda.is_available()):
+    needs_gpu = "gpu" in (args.workload or []) and not args.tiny
+    if needs_gpu and not torch.cuda.is_available():
         parser.error("the gpu workload needs a GPU; add --tiny to try the command here")
-    os.environ["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]  # TRL refuses more
+    return args
+
+
+def main() -> None:
+    args = parse()
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES", "0")
+    os.environ["CUDA_VISIBLE_DEVICES"] = visible.split(",")[0]  # TRL refuses more
+    sides = [args.only] if args.only else ["cr3", "trl"]
     results: dict[str, dict[str, Figures]] = {}
-    for name in args.workload or [name for name in WORKLOADS if name != "gpu" or torch.cuda.is_available()]:
-        work = replace(WORKLOADS[name], **({"trl_micro_batch": args.trl_micro_batch} if args.trl_micro_batch else {}))  # type: ignore[arg-type]
-        work = replace(work, model="tiny", questions=2, shortest=2, longest=6) if args.tiny else work
-        with tempfile.TemporaryDirectory() as folder:
-            model, questions = (
-                in_new_process(make_model, work.model, Path(folder) / "model"),
-                make_questions(work, Path(folder)),
-            )
-            sides: dict[str, tuple[Callable[..., Figures], Any]] = {
-                "cr3": (run_ours, args.compile),
-                "trl": (run_trl, folder),
-            }
-            for side in [args.only] if args.only else sides:
-                figures = in_new_process(sides[side][0], work, model, questions, sides[side][1])
-                results.setdefault(name, {})[side] = figures
-                if args.json:
-                    args.json.write_text(json.dumps(results, indent=2) + "\n")
-                print(
-                    f"{name:12}{side:4}",
-                    *(f"{key} {value:.2f}" for key, value in figures.items()),
-                    sep="  ",
-                    flush=True,
-                )
+    for name in args.workload or runnable_workloads():
+        work = workload_of(name, args.trl_micro_batch, args.tiny)
+        by_side = results.setdefault(name, {})
+        for side, figures in run_sides(work, sides, args.compile):
+            by_side[side] = figures
+            if args.json:
+                args.json.write_text(json.dumps(results, indent=2) + "\n")
+            print_figures(name, side, figures)
         if not args.only:
-            ours, theirs = results[name].values()
-            speed, share = theirs["step_s"] / ours["step_s"], ours["peak_gb"] / theirs["peak_gb"]
-            print(f"{name:12}{speed:.1f}x as fast, in {share:.0%} of the memory")
+            print_comparison(name, by_side["cr3"], by_side["trl"])
 
 
 if __name__ == "__main__":

@@ -11,6 +11,7 @@ import tempfile
 import time
 from pathlib import Path
 from statistics import median
+from typing import Any
 
 import torch
 
@@ -20,52 +21,90 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 import benchmarks
 import filter_data
 import memory
-import tasks
+from filter_data import IMAGE_THRESHOLD, TEXT_THRESHOLD, Record
+from internals.images import load_image
 
 
 def mmvp_rows(folder: Path) -> list[dict[str, str]]:
     """The 150 true pairs, each followed by a shuffled one. A caption is the question with that image's answer."""
-    items = benchmarks.load("mmvp", folder)
-    sides = [
-        (str(i.question.images[0]), f"{i.question.text.splitlines()[0]} {i.options[i.question.answer]}") for i in items
-    ]
-    keys = ("image", "caption", "neg_image", "neg_caption")
-    pairs = [(n, (n + step) % len(sides)) for n in range(0, len(sides), 2) for step in (1, 151)]
-    return [dict(zip(keys, sides[a] + sides[b], strict=True)) for a, b in pairs]
+    images = []
+    captions = []
+    for item in benchmarks.load("mmvp", folder):
+        question = item.question
+        asked = question.text.splitlines()[0]
+        answer = item.options[question.answer]
+        images.append(str(question.images[0]))
+        captions.append(f"{asked} {answer}")
+
+    rows = []
+    for positive in range(0, len(images), 2):
+        for offset in (1, 151):  # its own partner, then one from the other half of the benchmark
+            negative = (positive + offset) % len(images)
+            row = {
+                "image": images[positive],
+                "caption": captions[positive],
+                "neg_image": images[negative],
+                "neg_caption": captions[negative],
+            }
+            rows.append(row)
+    return rows
 
 
 def run(rows: list[dict[str, str]], flags: list[str]) -> None:
     """Thresholds of -1 send every pair through both encoders. Loading the models is not timed."""
     with tempfile.TemporaryDirectory() as folder:
-        (source := Path(folder) / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
-        argv = [f"--source={source}", f"--out={folder}/out", "--text-threshold=-1", "--image-threshold=-1", *flags]
+        source = Path(folder) / "rows.jsonl"
+        source.write_text("\n".join(map(json.dumps, rows)))
+        argv = [f"--source={source}", f"--out={folder}/out"]
+        argv += ["--text-threshold=-1", "--image-threshold=-1", *flags]
         args = filter_data.parse(argv)
-        sbert, (processor, dino) = (
-            filter_data.encoder("text", args.text_model),
-            filter_data.encoder("image", args.image_model),
-        )
-        started = time.perf_counter()
-        with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
-            filter_data.main(argv)
-        ours, peak = time.perf_counter() - started, memory.peak(dino.device)
-        records = [json.loads(line) for line in (args.out / "triplets.jsonl").read_text().splitlines()]
+        sbert = filter_data.encoder("text", args.text_model)
+        processor, dino = filter_data.encoder("image", args.image_model)
+        ours = time_filter(argv)
+        peak_gb = memory.peak(dino.device) / 1e9
+        lines = (args.out / "triplets.jsonl").read_text().splitlines()
 
-    images = [tasks.load_image(Path(row[key])) for row in rows for key in ("image", "neg_image")]
-    pixels, started = processor(images=images, return_tensors="pt")["pixel_values"], time.perf_counter()
-    sbert.encode([row[key] for row in rows for key in ("caption", "neg_caption")], batch_size=64)
+    bare = time_encoders(rows, sbert, processor, dino, args.batch_size)
+    print(f"{len(rows)} pairs: {ours:.1f} s, the bare encoders {bare:.1f} s ({bare / ours:.0%}), peak {peak_gb:.2f} GB")
+    records = [json.loads(line) for line in lines]
+    print_scores("true", records[0::2])
+    print_scores("shuffled", records[1::2])
+
+
+def time_filter(argv: list[str]) -> float:
+    started = time.perf_counter()
+    with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
+        filter_data.main(argv)
+    return time.perf_counter() - started
+
+
+def time_encoders(rows: list[dict[str, str]], sbert: Any, processor: Any, dino: Any, batch_size: int) -> float:
+    """Seconds for the two models alone, on images that are already decoded."""
+    images = []
+    captions = []
+    for row in rows:
+        images.append(load_image(Path(row["image"])))
+        images.append(load_image(Path(row["neg_image"])))
+        captions += [row["caption"], row["neg_caption"]]
+    pixels = processor(images=images, return_tensors="pt")["pixel_values"]  # [2n, 3, H, W]
+
+    started = time.perf_counter()
+    sbert.encode(captions, batch_size=64)
     with torch.inference_mode():
-        for batch in pixels.split(2 * args.batch_size):
+        for batch in pixels.split(2 * batch_size):
             dino(batch.to(dino.device)).pooler_output.cpu()
-    bare = time.perf_counter() - started
-    print(
-        f"{len(rows)} pairs: {ours:.1f} s, the bare encoders {bare:.1f} s ({bare / ours:.0%}), peak {peak / 1e9:.2f} GB"
-    )
-    for name, part in (("true", records[0::2]), ("shuffled", records[1::2])):
-        text, image = (median(record[key] for record in part) for key in ("text_score", "image_score"))
-        passing = sum(record["text_score"] >= 0.7 and record["image_score"] >= 0.75 for record in part)
-        print(
-            f"  {name}: median text {text:.2f}, image {image:.2f}; {passing} of {len(part)} pass the paper's thresholds"
-        )
+    return time.perf_counter() - started
+
+
+def print_scores(name: str, records: list[Record]) -> None:
+    text = median(record["text_score"] for record in records)
+    image = median(record["image_score"] for record in records)
+    passing = 0
+    for record in records:
+        if record["text_score"] >= TEXT_THRESHOLD and record["image_score"] >= IMAGE_THRESHOLD:
+            passing += 1
+    medians = f"median text {text:.2f}, image {image:.2f}"
+    print(f"  {name}: {medians}; {passing} of {len(records)} pass the paper's thresholds")
 
 
 if __name__ == "__main__":

@@ -25,7 +25,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 import train
 
 BASE = "--steps 3 --batch-size 2 --max-new-tokens 32 --max-pixels 50176 --val-size 0 --overwrite"
-CASES = {
+CASES = {  # rows of data, and more flags
     "base": (400, ""),
     "10 x batch": (400, "--batch-size 20"),
     "10 x completion": (400, "--max-new-tokens 320"),
@@ -35,33 +35,57 @@ CASES = {
 
 
 def write_data(folder: Path, count: int) -> Path:
-    rng, rows = random.Random(0), []
-    for n in range(count):
-        Image.frombytes("RGB", (8, 8), rng.randbytes(192)).resize((224, 224)).save(folder / f"{n}.jpg")
-        rows.append(json.dumps({"images": [f"{n}.jpg"], "prompt": "Which?" * rng.randint(1, 20), "answer": "A"}))
-    (folder / "data.jsonl").write_text("\n".join(rows))
-    return folder / "data.jsonl"
+    """Questions of varied lengths, each about its own image of noise."""
+    rng = random.Random(0)
+    lines = []
+    for number in range(count):
+        name = f"{number}.jpg"
+        noise = Image.frombytes("RGB", (8, 8), rng.randbytes(8 * 8 * 3))
+        noise.resize((224, 224)).save(folder / name)
+        prompt = "Which?" * rng.randint(1, 20)
+        row = {"images": [name], "prompt": prompt, "answer": "A"}
+        lines.append(json.dumps(row))
+    file = folder / "data.jsonl"
+    file.write_text("\n".join(lines))
+    return file
 
 
 def run(flags: str, out: Path) -> tuple[float, list[dict[str, Any]]]:
-    values, started = itertools.cycle([0.0, 1.0]), time.perf_counter()
-    vars(train)["reward"] = lambda *_: dict.fromkeys(("reward", "accuracy"), next(values))
+    """The seconds that train.py takes, and each step's metrics."""
+    rewards = itertools.cycle([0.0, 1.0])
+
+    def forced_reward(*_: Any) -> dict[str, float]:
+        reward = next(rewards)
+        return {"reward": reward, "accuracy": reward}
+
+    started = time.perf_counter()
+    vars(train)["reward"] = forced_reward
     with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
         train.main([*flags.split(), "--out", str(out)])
-    return time.perf_counter() - started, [
-        json.loads(line) for line in (out / "metrics.jsonl").read_text().splitlines()
-    ]
+    seconds = time.perf_counter() - started
+    lines = (out / "metrics.jsonl").read_text().splitlines()
+    return seconds, [json.loads(line) for line in lines]
 
 
-if __name__ == "__main__":
+def describe(seconds: float, steps: list[dict[str, Any]]) -> str:
+    step_seconds = [step["step_s"] for step in steps]
+    typical = median(step_seconds[1:])  # the first step warms up
+    outside = seconds - sum(step_seconds)
+    shown = steps[19::60] or steps[-1:]  # steps 20, 80, 140 and 200 of a long run, or a short one's last
+    peaks = ", ".join(f"{step['peak_gb']:.2f}" for step in shown)
+    return f"step {typical:.2f} s, start and end {outside:.1f} s, peak {peaks} GB"
+
+
+def main() -> None:
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         model = make_model("small-qwen", folder / "model")
-        for case, (rows, more) in CASES.items():
-            seconds, steps = in_new_process(
-                run, f"--model {model} --data {write_data(folder, rows)} {BASE} {more}", folder / "run"
-            )
-            outside = seconds - sum(step["step_s"] for step in steps)
-            peaks = ", ".join(f"{step['peak_gb']:.2f}" for step in steps[19::60] or steps[-1:])
-            typical = median(step["step_s"] for step in steps[1:])
-            print(f"{case:16} step {typical:.2f} s, start and end {outside:.1f} s, peak {peaks} GB")
+        for case, (count, more) in CASES.items():
+            data = write_data(folder, count)
+            flags = f"--model {model} --data {data} {BASE} {more}"
+            seconds, steps = in_new_process(run, flags, folder / "run")
+            print(f"{case:16} {describe(seconds, steps)}")
+
+
+if __name__ == "__main__":
+    main()
