@@ -21,17 +21,21 @@ ROOT = Path(__file__).resolve().parents[1]
 sys.path.insert(0, str(ROOT))
 import benchmarks
 import scoring
-from evaluate import kind, write_json
+from evaluate import kind
+from internals.evaluation_folder import write_json
 
 FORMAT_WEIGHTS = (0.0, 0.3, 0.5, 0.8, 1.3)
-VARIANTS = {
+LAMBDA_VARIANTS = {f"lambda-{weight}": f"--format-weight {weight}" for weight in FORMAT_WEIGHTS}
+VARIANTS = {  # name -> its flags for train.py
     "base": "",
     "sft": "--method sft --format-warmup 0",
     "cr3": "",
-    **{f"{task}-only": f"--mixing {task}" for task in ("vg-tcr", "tg-vcr", "citm")},
+    "vg-tcr-only": "--mixing vg-tcr",
+    "tg-vcr-only": "--mixing tg-vcr",
+    "citm-only": "--mixing citm",
     "uniform": "--mixing uniform",
     "fixed-ratio": "--mixing tg-vcr=0.5,vg-tcr=0.25,citm=0.25",  # the paper does not give its ratio
-    **{f"lambda-{weight}": f"--format-weight {weight}" for weight in FORMAT_WEIGHTS},
+    **LAMBDA_VARIANTS,
     "beta-0.04": "--beta 0.04",
     "no-mirror": "",  # not in the paper: cr3 without the --mirror that the others were given
 }
@@ -40,108 +44,229 @@ TABLES = {
     "3": ["base", "sft", "cr3"],
     "4": ["base", "sft", "cr3"],
     "5": ["base", "vg-tcr-only", "tg-vcr-only", "citm-only", "uniform", "fixed-ratio", "cr3"],
-    "6": [*(f"lambda-{weight}" for weight in FORMAT_WEIGHTS), "cr3"],
+    "6": [*LAMBDA_VARIANTS, "cr3"],
     "beta": ["beta-0.04", "cr3"],
 }
 FOUR_WAY = ("winoground", "cola", "triplets")
 OUT_OF_DOMAIN = [*benchmarks.TSV_FILES, "vsr", "tallyqa"]
-METRICS = {**dict.fromkeys(FOUR_WAY, ("text", "image", "group")), "tallyqa": ("simple", "complex")}
+METRICS = {  # shown in place of a benchmark's score
+    **dict.fromkeys(FOUR_WAY, ("text", "image", "group")),
+    "tallyqa": ("simple", "complex"),
+}
+
+Plan = dict[str, list[str]]  # variant -> the benchmarks that it is evaluated on
+Predictions = dict[str, tuple[list[scoring.Item], list[str]]]  # benchmark -> its items and replies
 
 
 def wanted(table: str, name: str) -> bool:
     """Whether a table uses this benchmark. Table 1 compares triplets-raw with triplets-filtered."""
-    if table == "1" or name in ("triplets-raw", "triplets-filtered"):
-        return table == "1" and name.startswith("triplets")
-    return (kind(name) in OUT_OF_DOMAIN) == (table == "4")
+    if table == "1":
+        return name.startswith("triplets")
+    if name in ("triplets-raw", "triplets-filtered"):
+        return False
+    if table == "4":
+        return kind(name) in OUT_OF_DOMAIN
+    return kind(name) not in OUT_OF_DOMAIN
+
+
+def make_plan(names: Sequence[str], tables: Sequence[str], variants: Sequence[str] | None) -> Plan:
+    """The given variants on every benchmark, or else whatever the tables need."""
+    if variants:
+        return {variant: list(names) for variant in variants}
+    plan: Plan = {}
+    for variant in VARIANTS:
+        its_tables = [table for table in tables if variant in TABLES[table]]
+        for name in names:
+            if any(wanted(table, name) for table in its_tables):
+                plan.setdefault(variant, []).append(name)
+    return plan
 
 
 def commands(args: argparse.Namespace, train_flags: list[str], variant: str, names: list[str]) -> list[list[str]]:
     """What is left to run for one variant."""
-    launch = [
-        sys.executable,
-        *(["-m", "torch.distributed.run", "--nproc-per-node", str(args.ranks)] if args.ranks > 1 else []),
-    ]
-    folder, todo = args.out / variant, []
-    model = args.model if variant == "base" else str(folder / "model")
+    folder = args.out / variant
+    todo = []
     if variant != "base" and not (folder / "model").exists():
-        flags = [flag for flag in train_flags if (flag, variant) != ("--mirror", "no-mirror")]
-        flags += VARIANTS[variant].split()
-        todo.append([*launch, str(ROOT / "train.py"), "--model", args.model, "--out", str(folder), "--resume", *flags])
+        todo.append(train_command(args, train_flags, variant))
     scored = results_of(folder)
-    if missing := [
-        word for name in names if name not in scored for word in ("--benchmark", f"{name}={args.benchmark[name]}")
-    ]:
-        flags = ["--think"] * (variant not in ("base", "sft")) + shlex.split(args.evaluate_flags)
-        todo.append(
-            [*launch, str(ROOT / "evaluate.py"), "--model", model, "--out", str(folder / "eval"), *missing, *flags]
-        )
-    return [command + ["--max-pixels", str(args.max_pixels)] * bool(args.max_pixels) for command in todo]
+    unscored = [name for name in names if name not in scored]
+    if unscored:
+        todo.append(evaluate_command(args, variant, unscored))
+    if args.max_pixels:
+        for command in todo:
+            command += ["--max-pixels", str(args.max_pixels)]
+    return todo
+
+
+def train_command(args: argparse.Namespace, train_flags: list[str], variant: str) -> list[str]:
+    if variant == "no-mirror":
+        train_flags = [flag for flag in train_flags if flag != "--mirror"]
+    command = launch("train.py", args.ranks)
+    command += ["--model", args.model]
+    command += ["--out", str(args.out / variant), "--resume"]
+    command += train_flags
+    command += VARIANTS[variant].split()
+    return command
+
+
+def evaluate_command(args: argparse.Namespace, variant: str, names: list[str]) -> list[str]:
+    folder = args.out / variant
+    model = args.model if variant == "base" else str(folder / "model")
+    command = launch("evaluate.py", args.ranks)
+    command += ["--model", model]
+    command += ["--out", str(folder / "eval")]
+    for name in names:
+        command += ["--benchmark", f"{name}={args.benchmark[name]}"]
+    if variant not in ("base", "sft"):
+        command.append("--think")
+    command += shlex.split(args.evaluate_flags)
+    return command
+
+
+def launch(script: str, ranks: int) -> list[str]:
+    command = [sys.executable]
+    if ranks > 1:
+        command += ["-m", "torch.distributed.run", "--nproc-per-node", str(ranks)]
+    return [*command, str(ROOT / script)]
 
 
 def results_of(folder: Path) -> dict[str, dict[str, float]]:
-    return json.loads(file.read_text()) if (file := folder / "eval/results.json").exists() else {}
+    file = folder / "eval/results.json"
+    if not file.exists():
+        return {}
+    return json.loads(file.read_text())
+
+
+def predictions_of(folder: Path, name: str) -> Predictions:
+    """One benchmark's predictions or, for "table3", those of its three."""
+    names = list(dict(scoring.TABLE_3)) if name == "table3" else [name]
+    predictions = {}
+    for benchmark in names:
+        file = folder / f"eval/{benchmark}.tsv"
+        predictions[benchmark] = benchmarks.read_predictions(kind(benchmark), file)
+    return predictions
+
+
+def questions_asked(predictions: Predictions) -> list[str]:
+    texts = []
+    for items, _ in predictions.values():
+        texts += [item.question.text for item in items]
+    return texts
 
 
 def intervals(name: str, folder: Path, other: Path) -> tuple[str, str]:
     """A variant's score, and its paired difference from the other if both were asked the same: with intervals."""
-    parts = list(dict(scoring.TABLE_3)) if name == "table3" else [name]
-    scores, other_scores = results_of(folder)[name], results_of(other).get(name)
-    ours, theirs = (
-        {part: benchmarks.read_predictions(kind(part), run / f"eval/{part}.tsv") for part in parts}
-        for run in (folder, other if other_scores else folder)
-    )
+    scores = results_of(folder)[name]
+    other_scores = results_of(other).get(name)
+    ours = predictions_of(folder, name)
     if name == "table3":
         draws = scoring.resampled_table_3(ours)
-        ends = np.percentile(draws, [2.5, 97.5])
+        low, high = np.percentile(draws, [2.5, 97.5])
     else:
-        ends = np.array([scores["score_low"], scores["score_high"]])
-    score = "{:.1f} ({:.1f} to {:.1f})".format(scores["score"], *ends)
-    asked = [[item.question.text for items, _ in side.values() for item in items] for side in (ours, theirs)]
-    if not other_scores or folder == other or asked[0] != asked[1]:
+        low = scores["score_low"]
+        high = scores["score_high"]
+    score = f"{scores['score']:.1f} ({low:.1f} to {high:.1f})"
+
+    if not other_scores or folder == other:
+        return score, ""
+    theirs = predictions_of(other, name)
+    if questions_asked(ours) != questions_asked(theirs):
         return score, ""
     if name == "table3":
+        gap = scores["score"] - other_scores["score"]
         gaps = draws - scoring.resampled_table_3(theirs)
-        gap = (scores["score"] - other_scores["score"], *np.percentile(gaps, [2.5, 97.5]))
+        low, high = np.percentile(gaps, [2.5, 97.5])
     else:
-        gap = scoring.difference(kind(name), *theirs[name], ours[name][1])
-    return score, "{:+.1f} ({:+.1f} to {:+.1f})".format(*gap)
+        items, their_replies = theirs[name]
+        _, our_replies = ours[name]
+        gap, low, high = scoring.difference(kind(name), items, their_replies, our_replies)
+    return score, f"{gap:+.1f} ({low:+.1f} to {high:+.1f})"
+
+
+def papers_figures(model: str) -> dict[str, dict[str, str]]:
+    """Variant -> benchmark -> what the paper reports. Empty for a model that it does not have."""
+    file = Path(__file__).parent / "paper.json"
+    for name, figures in json.loads(file.read_text()).items():
+        if name.lower() in model.lower():
+            return figures
+    return {}
 
 
 def table(args: argparse.Namespace, variants: Iterable[str]) -> str:
-    published = json.loads((Path(__file__).parent / "paper.json").read_text())
-    paper: dict[str, dict[str, str]] = next(
-        (figures for model, figures in published.items() if model.lower() in args.model.lower()), {}
-    )
+    """Markdown, with a row for each benchmark and variant that has results."""
+    paper = papers_figures(args.model)
     lines = [
         f"| benchmark | variant | ours | the paper's | score, 95% interval | less {args.against}, paired |",
-        "|---" * 6 + "|",
+        "|---|---|---|---|---|---|",
     ]
-    for name, variant in itertools.product([*args.benchmark, "table3"], variants):
-        if scores := results_of(args.out / variant).get(name):
-            metrics = METRICS.get(kind(name), ())
-            label = name + (f" ({' / '.join(metrics)})" if metrics else "")
-            ours = " / ".join(f"{scores[metric]:.1f}" for metric in metrics or ["score"] if metric in scores)
-            score, gap = intervals(name, args.out / variant, args.out / args.against)
-            lines.append(f"| {label} | {variant} | {ours} | {paper.get(variant, {}).get(name, '')} | {score} | {gap} |")
+    names = [*args.benchmark, "table3"]
+    for name, variant in itertools.product(names, variants):
+        folder = args.out / variant
+        scores = results_of(folder).get(name)
+        if not scores:
+            continue
+        label, ours = shown_metrics(name, scores)
+        papers = paper.get(variant, {}).get(name, "")
+        score, gap = intervals(name, folder, args.out / args.against)
+        lines.append(f"| {label} | {variant} | {ours} | {papers} | {score} | {gap} |")
     return "\n".join(lines) + "\n"
+
+
+def shown_metrics(name: str, scores: dict[str, float]) -> tuple[str, str]:
+    """A row's label and figures, such as "tallyqa (simple / complex)" and "80.0 / 60.0"."""
+    metrics = METRICS.get(kind(name))
+    if metrics:
+        label = f"{name} ({' / '.join(metrics)})"
+    else:
+        label = name
+        metrics = ("score",)
+    figures = [f"{scores[metric]:.1f}" for metric in metrics if metric in scores]
+    return label, " / ".join(figures)
 
 
 def claim_folder(args: argparse.Namespace, train_flags: list[str]) -> None:
     """Finished work is reused, so it must come from the same settings and files. Benchmarks may be added."""
     now = {"settings": [args.model, *train_flags, args.max_pixels, args.evaluate_flags]}
-    now |= {name: [str(Path(path).resolve())] for name, path in args.benchmark.items()}
+    for name, path in args.benchmark.items():
+        now[name] = [str(Path(path).resolve())]
     file = args.out / "recipe.json"
-    has_work = any(args.out.glob("*/model")) or any(args.out.glob("*/eval/results.json"))
-    was = json.loads(file.read_text()) if file.exists() and has_work else {}
-    if changed := [key for key in now if was.get(key, now[key]) != now[key]]:
+    has_models = any(args.out.glob("*/model"))
+    has_results = any(args.out.glob("*/eval/results.json"))
+    was = {}
+    if file.exists() and (has_models or has_results):
+        was = json.loads(file.read_text())
+    changed = [key for key in now if key in was and was[key] != now[key]]
+    if changed:
         sys.exit(f"error: {args.out} holds runs with other {', '.join(changed)} (see {file}): choose another --out")
     args.out.mkdir(parents=True, exist_ok=True)
     write_json(file, was | now)
 
 
-def main(argv: Sequence[str] | None = None) -> None:
+def check_benchmarks(paths: dict[str, str]) -> None:
+    """A wrong path should be found before days of training."""
+    try:
+        for name, path in paths.items():
+            benchmarks.load(kind(name), Path(path), limit=1)
+    except (ValueError, KeyError) as error:
+        sys.exit(f"error: --benchmark: {error}")
+
+
+def run_plan(args: argparse.Namespace, train_flags: list[str], plan: Plan) -> None:
+    for variant, names in plan.items():
+        for command in commands(args, train_flags, variant, names):
+            print(shlex.join(command), flush=True)
+            if args.dry_run:
+                continue
+            finished = subprocess.run(command)
+            if finished.returncode != 0:
+                sys.exit(f"error: {variant} failed. Mend the cause, then run the same command to continue")
+
+
+def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter, allow_abbrev=False
+        description=__doc__,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,
     )
     add = parser.add_argument
     add("--model", required=True)
@@ -154,34 +279,35 @@ def main(argv: Sequence[str] | None = None) -> None:
     add("--max-pixels", type=int, help="for training and evaluation alike (default: theirs)")
     add("--evaluate-flags", default="", help='more flags for evaluate.py, as in --evaluate-flags="--limit 8"')
     add("--dry-run", action="store_true", help="print the commands and run nothing")
+    return parser
+
+
+def named_paths(entries: Sequence[str]) -> dict[str, str]:
+    """From each NAME=PATH."""
+    paths = {}
+    for entry in entries:
+        name, _, path = entry.partition("=")
+        paths[name.lower()] = path
+    return paths
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = make_parser()
     args, train_flags = parser.parse_known_args(argv)
-    args.out = args.out or Path(f"runs/grid-{Path(args.model).name}")
-    args.benchmark = {name.lower(): path for name, _, path in (entry.partition("=") for entry in args.benchmark)}
-    plan = {
-        variant: [
-            n
-            for n in args.benchmark
-            if args.variants or any(variant in TABLES[t] and wanted(t, n) for t in args.tables)
-        ]
-        for variant in args.variants or VARIANTS
-    }
-    plan = {variant: names for variant, names in plan.items() if names}
+    if not args.out:
+        args.out = Path(f"runs/grid-{Path(args.model).name}")
+    args.benchmark = named_paths(args.benchmark)
+    plan = make_plan(list(args.benchmark), args.tables, args.variants)
     if not plan:
         parser.error("none of these tables uses these benchmarks")
+
     if not args.dry_run:
-        try:  # before days of training
-            for name, path in args.benchmark.items():
-                benchmarks.load(kind(name), Path(path), limit=1)
-        except (ValueError, KeyError) as error:
-            sys.exit(f"error: --benchmark: {error}")
+        check_benchmarks(args.benchmark)
         claim_folder(args, train_flags)
-    for variant, names in plan.items():
-        for command in commands(args, train_flags, variant, names):
-            print(shlex.join(command), flush=True)
-            if not args.dry_run and subprocess.run(command).returncode:
-                sys.exit(f"error: {variant} failed. Mend the cause, then run the same command to continue")
+    run_plan(args, train_flags, plan)
     if not args.dry_run:
-        (args.out / "results.md").write_text(results := table(args, plan))
+        results = table(args, plan)
+        (args.out / "results.md").write_text(results)
         print(f"\n{results}")
 
 
