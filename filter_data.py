@@ -13,14 +13,14 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from internals import filter_records, filter_sample, filter_summary, filter_turns
-from internals.filter_args import announce, draw, scores_file
-from internals.filter_decoding import score_in_batches
-from internals.filter_encoders import encoder
-from internals.filter_ranks import RANK, RANKS, gather, store  # noqa: F401
-from internals.filter_records import EXAMPLES, OUTCOMES, Record  # noqa: F401
-from internals.filter_sample import sample_of  # noqa: F401
-from internals.filter_saving import FORMAT_VERSION, check_out, write  # noqa: F401
+from internals.filtering import progress, results, sampling, turns
+from internals.filtering.args import announce, draw, scores_file
+from internals.filtering.decoding import score_in_batches
+from internals.filtering.encoders import encoder
+from internals.filtering.progress import EXAMPLES, OUTCOMES, Record  # noqa: F401
+from internals.filtering.ranks import RANK, RANKS, gather, store  # noqa: F401
+from internals.filtering.sampling import sample_of  # noqa: F401
+from internals.filtering.saving import FORMAT_VERSION, check_out, write  # noqa: F401
 from shards import Entry, Shard, find_shards
 from tasks import Triplet
 
@@ -78,7 +78,7 @@ def outcome(record: Record, args: argparse.Namespace) -> str | None:
         return None
     if record["image_score"] < args.image_threshold:
         return "dropped by image"
-    if not filter_records.has_images(record, args.out):
+    if not progress.has_images(record, args.out):
         return None
     return "kept"
 
@@ -93,15 +93,15 @@ def filter_shard(
     def score_images(triplets: Sequence[Triplet]) -> Iterator[float | str]:
         return image_scores(args.image_model, triplets, args.batch_size)
 
-    triplets = filter_records.add_captions(records, entries, wanted)
-    filter_records.add_text_scores(records, triplets, score_text)
-    filter_records.add_image_scores(records, triplets, score_images, rule)
-    filter_records.add_images(records, triplets, rule, args.out, folder)
+    triplets = progress.add_captions(records, entries, wanted)
+    progress.add_text_scores(records, triplets, score_text)
+    progress.add_image_scores(records, triplets, score_images, rule)
+    progress.add_images(records, triplets, rule, args.out, folder)
 
 
 def filter_all(shards: Sequence[Shard], args: argparse.Namespace) -> Iterator[tuple[Shard, int]]:
     """Filter one shard after another, until the sample is full. Yields each with its share of the sample."""
-    return filter_turns.take_turns(
+    return turns.take_turns(
         shards,
         size=args.sample,
         seed=args.seed,
@@ -114,11 +114,11 @@ def filter_all(shards: Sequence[Shard], args: argparse.Namespace) -> Iterator[tu
 
 def summarise(used: Sequence[tuple[Shard, int]], args: argparse.Namespace) -> None:
     """Write triplets.jsonl, in the source's order, with filter.json and filter.png, and print the counts."""
-    sample = filter_sample.read_sample(used, args.seed, partial(scores_file, args=args))
-    summary = filter_summary.tally(sample, partial(outcome, args=args))
-    filter_summary.save(summary, args.out, settings=vars(args))
+    sample = sampling.read_sample(used, args.seed, partial(scores_file, args=args))
+    summary = results.tally(sample, partial(outcome, args=args))
+    results.save(summary, args.out, settings=vars(args))
     draw(summary.scores, summary.examples, args)
-    filter_summary.show(summary, args.out)
+    results.show(summary, args.out)
 
 
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
@@ -153,12 +153,12 @@ def main(argv: Sequence[str] | None = None) -> None:
     try:
         shards = find_shards(args.source, args.images, args.keep_downloads)
         check_out(args.out, args.source, shards)
-        order = filter_sample.random_order(shards, args.seed)
+        order = sampling.random_order(shards, args.seed)
         if RANK == 0:
             announce(order, args)
         used = list(filter_all(order, args))
         if RANK == 0:
-            summarise(filter_sample.source_order(used, shards), args)
+            summarise(sampling.source_order(used, shards), args)
     except (ValueError, OSError) as error:
         sys.exit(f"error: {error}")
     except KeyboardInterrupt:

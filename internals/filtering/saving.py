@@ -5,7 +5,7 @@ import json
 from collections.abc import Sequence
 from pathlib import Path
 
-from internals.filter_records import Record
+from internals.filtering.progress import Record
 from shards import Shard
 
 FORMAT_VERSION = 1

@@ -4,10 +4,10 @@ import argparse
 from collections.abc import Sequence
 from pathlib import Path
 
-from internals.filter_figure import save_figure
-from internals.filter_records import Record
-from internals.filter_sample import print_plan
-from internals.filter_saving import scores_name
+from internals.filtering.figure import save_figure
+from internals.filtering.progress import Record
+from internals.filtering.sampling import print_plan
+from internals.filtering.saving import scores_name
 from shards import Shard
 
 

@@ -6,10 +6,10 @@ from pathlib import Path
 
 from tqdm import tqdm
 
-from internals.filter_ranks import RANK, RANKS, gather
-from internals.filter_records import Record, Rule
-from internals.filter_sample import Share, quotas_of, sample_of
-from internals.filter_saving import load_scores, save_scores
+from internals.filtering.progress import Record, Rule
+from internals.filtering.ranks import RANK, RANKS, gather
+from internals.filtering.sampling import Share, quotas_of, sample_of
+from internals.filtering.saving import load_scores, save_scores
 from shards import Entry, Shard
 
 # Takes a shard's entries and records, the indices of the records to complete, and a folder for images.

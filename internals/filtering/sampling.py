@@ -4,8 +4,8 @@ import random
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
-from internals.filter_records import Record
-from internals.filter_saving import load_scores
+from internals.filtering.progress import Record
+from internals.filtering.saving import load_scores
 from shards import Shard
 
 TYPICAL_SHARD = 1840  # triplets; only for guessing the size of the download

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from internals.filter_records import EXAMPLES, OUTCOMES, Record, Rule
-from internals.filter_sample import Place
-from internals.filter_saving import FORMAT_VERSION, write
+from internals.filtering.progress import EXAMPLES, OUTCOMES, Record, Rule
+from internals.filtering.sampling import Place
+from internals.filtering.saving import FORMAT_VERSION, write
 
 ERRORS_SHOWN = 5
 

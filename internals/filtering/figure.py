@@ -7,7 +7,7 @@ from typing import Any
 
 from PIL import Image
 
-from internals.filter_records import EXAMPLES, Record
+from internals.filtering.progress import EXAMPLES, Record
 from internals.images import load_image
 
 SIDE = 256  # of an example's image, in pixels
