@@ -5,19 +5,18 @@ Frozen parameters come from --model again; so does the KL reference, unless a wa
 """
 
 import json
-import os
 import pickle
 import shutil
 import warnings
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import torch
 import torch.distributed.checkpoint as dcp
 from torch import Tensor
 
 import fsdp
+from internals.export import export  # noqa: F401
+from internals.publishing import flush, publish  # noqa: F401
 
 
 def finished(folder: Path) -> list[Path]:
@@ -28,25 +27,6 @@ def finished(folder: Path) -> list[Path]:
         if number.isdigit() and (path / "progress.json").exists():
             found.append((int(number), path))
     return [path for _, path in sorted(found)]
-
-
-def flush(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    os.fsync(descriptor)
-    os.close(descriptor)
-
-
-def publish(partial: Path, target: Path) -> None:
-    """Flush a written folder to the disk, then give it its name. Whatever had that name goes last."""
-    for path in [*partial.iterdir(), partial]:
-        flush(path)
-    replaced = target.with_name(target.name + ".old")
-    shutil.rmtree(replaced, ignore_errors=True)
-    if target.exists():
-        target.rename(replaced)
-    partial.rename(target)
-    flush(target.parent)
-    shutil.rmtree(replaced, ignore_errors=True)
 
 
 def save(folder: Path, state: dict[str, Tensor], progress: dict[str, Any], keep: int) -> None:
@@ -112,25 +92,3 @@ def load(path: Path, state: dict[str, Tensor]) -> dict[str, Any]:
     except (dcp.CheckpointException, OSError, ValueError, EOFError, pickle.UnpicklingError) as error:
         cause = first_failure(error) if isinstance(error, dcp.CheckpointException) else error
         raise OSError(f"cannot load {path}: {cause}. Move it away to resume from the one before") from None
-
-
-def export(target: Path, model: Any, processor: Any, merge: Callable[[dict[str, Tensor]], dict[str, Tensor]]) -> None:
-    """Write a plain transformers folder, in fp32: rounding to bf16 would undo much of a run at a rate of 1e-6."""
-    parameters = {}
-    for name, parameter in model.named_parameters():  # lists a tied one once
-        gathered = fsdp.whole(parameter.detach())
-        if fsdp.rank() == 0:
-            parameters[name] = gathered.to("cpu", torch.float32)
-
-    def write() -> None:
-        partial = target.with_name(target.name + ".partial")
-        shutil.rmtree(partial, ignore_errors=True)
-        config = type(model.config).from_dict(model.config.to_dict())
-        with torch.device("meta"):  # a stock model: the live one has FSDP's class names, and maybe adapters
-            plain = type(model)._from_config(config, dtype=torch.float32)
-        plain.generation_config = model.generation_config
-        plain.save_pretrained(partial, state_dict=merge(parameters))
-        processor.save_pretrained(partial)
-        publish(partial, target)
-
-    fsdp.on_first_rank(write)
