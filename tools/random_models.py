@@ -6,6 +6,7 @@ python tools/random_models.py qwen /tmp/tiny-qwen
 import argparse
 import itertools
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -82,7 +83,7 @@ def known_texts() -> list[str]:
     return texts
 
 
-def make_tokenizer(family: str) -> Any:
+def make_tokenizer(family: str, more_texts: Sequence[str] = ()) -> Any:
     special = ["<|endoftext|>", "<|im_start|>", *SPECIAL[family].split()]
     core = Tokenizer(models.BPE())
     core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
@@ -93,7 +94,7 @@ def make_tokenizer(family: str) -> Any:
         initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
         show_progress=False,
     )
-    core.train_from_iterator(known_texts(), trainer)
+    core.train_from_iterator([*known_texts(), *more_texts], trainer)
 
     extra = {}
     if family == "internvl":  # its processor asks the tokenizer for these by name
@@ -102,9 +103,9 @@ def make_tokenizer(family: str) -> Any:
     return hf.PreTrainedTokenizerFast(tokenizer_object=core, eos_token=special[2], pad_token=special[0], **extra)
 
 
-def make_processor(family: str, tile: int) -> Any:
+def make_processor(family: str, tile: int, more_texts: Sequence[str] = ()) -> Any:
     """The family's real processor, around a small tokenizer that knows the words of the prompts and scenes."""
-    tokenizer = make_tokenizer(family)
+    tokenizer = make_tokenizer(family, more_texts)
     template = TEMPLATE.replace("IMAGE", IMAGE[family])
     template = template.replace("END", tokenizer.eos_token)
     if family == "qwen":
