@@ -10,7 +10,11 @@ DEMO := --model HuggingFaceTB/SmolVLM-256M-Instruct --max-pixels 65536 --freeze-
 # Has glibc reuse freed memory instead of handing it back, which saves the CPU a page fault for every 4 KB of activations.
 KEEP_MEMORY := MALLOC_MMAP_MAX_=0 MALLOC_TRIM_THRESHOLD_=2000000000
 
-.PHONY: demo test lint
+.PHONY: lesson demo test lint
+
+lesson: OUT = runs/lesson
+lesson: $(VENV)/.cr3-run
+	$(BIN)/python tools/lesson.py --seed $(SEED) --out $(OUT) --overwrite
 
 demo: $(VENV)/.cr3-run
 	@echo "Training SmolVLM-256M on drawn scenes: 20 minutes or more on 2 cores and about 9 GB of memory, after a 0.5 GB download."

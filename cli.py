@@ -6,6 +6,7 @@
   report     write an HTML page about one or more runs
   ask        ask a model about your own images and captions
   scenes     draw the built-in triplets
+  lesson     watch a tiny model learn by GRPO, offline, in under a minute
 
 cr3 COMMAND --help lists a command's flags.
 """
@@ -13,7 +14,8 @@ cr3 COMMAND --help lists a command's flags.
 import runpy
 import sys
 
-MODULES = {"filter": "filter_data"} | {name: name for name in ("train", "evaluate", "report", "ask", "scenes")}
+MODULES = {name: name for name in ("train", "evaluate", "report", "ask", "scenes", "lesson")}
+MODULES["filter"] = "filter_data"
 
 
 def main() -> None:

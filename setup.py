@@ -10,7 +10,7 @@ from pathlib import Path
 from setuptools import setup
 from setuptools.command.build_py import build_py
 
-TOOLS = ("report.py",)
+TOOLS = ("report.py", "lesson.py", "random_models.py")
 
 
 def package_files() -> dict[Path, Path]:

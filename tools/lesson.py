@@ -1,0 +1,149 @@
+"""GRPO in under a minute, offline: a tiny random Qwen2.5-VL learns to name the colours in a drawing.
+
+    python tools/lesson.py --seed 0 --out runs/lesson
+    python tools/lesson.py --out runs/lesson-no-kl --beta 0       # any other flag goes to train.py
+
+This is train.py itself. A short warm-up teaches the tags and no answer, so the gain in accuracy is GRPO's.
+docs/grpo.md has exercises.
+"""
+
+import argparse
+import itertools
+import json
+import random
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from PIL import Image, ImageDraw
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+import scenes
+
+if TYPE_CHECKING:  # --help does not wait for torch
+    from learner import Group
+
+SIZE = 140  # pixels a side, which are 25 image tokens
+DRAWINGS = 160
+COLOURS = ("red", "blue")
+BACKGROUNDS = {"black": 20, "white": 235}
+PROMPTS = {"shape": "What colour is the shape?", "background": "Name the background."}
+RECIPE = (
+    "--freeze-vision --format-warmup 20 --warmup-lr 5e-3 --steps 32 --lr 1e-3 --beta 0.2"
+    " --batch-size 16 --group-size 8 --max-new-tokens 14 --val-size 64 --eval-every 8 --token-budget 4096"
+)
+
+
+def draw(colour: str, background: str, rng: random.Random) -> Image.Image:
+    """Any shape, at any size and place, so that no held-out drawing has been seen."""
+    shade = BACKGROUNDS[background] + rng.randint(-20, 20)
+    image = Image.new("RGB", (SIZE, SIZE), (shade, shade, shade))
+    radius = SIZE * rng.uniform(0.35, 0.45)
+    x = SIZE * rng.uniform(0.45, 0.55)
+    y = SIZE * rng.uniform(0.45, 0.55)
+    corners = scenes.outline(rng.choice(scenes.SHAPES))
+    points = [(x + radius * dx, y + radius * dy) for dx, dy in corners]
+    ImageDraw.Draw(image).polygon(points, fill=scenes.COLOURS[colour])
+    return image
+
+
+def write_questions(folder: Path) -> Path:
+    """Two tasks of two answers each, so guessing scores 50%. The words of a question say nothing of its answer."""
+    folder.mkdir(parents=True, exist_ok=True)
+    rng = random.Random(0)
+    kinds = itertools.cycle(itertools.product(COLOURS, BACKGROUNDS))
+    lines = []
+    for number in range(DRAWINGS):
+        colour, background = next(kinds)
+        draw(colour, background, rng).save(folder / f"{number}.png")
+        for task, answer in (("shape", colour), ("background", background)):
+            row = {"images": [f"{number}.png"], "prompt": PROMPTS[task], "answer": answer, "task": task}
+            lines.append(json.dumps(row) + "\n")
+    file = folder / "questions.jsonl"
+    file.write_text("".join(lines))
+    return file
+
+
+def write_model(folder: Path) -> str:
+    """Two layers of random parameters, set so that the model sees the image and has no opinion on it."""
+    import torch
+    import transformers
+
+    import random_models
+
+    words = [*PROMPTS.values(), *COLOURS, *BACKGROUNDS]
+    processor = random_models.make_processor("qwen", 0, words)  # a token a word, and a token a tag
+    processor.tokenizer.add_tokens(["<think>", "</think>", "<answer>", "</answer>"])
+    processor.save_pretrained(folder)
+
+    text = random_models.decoder(width=128, mlp=256, layers=2, heads=4, kv_heads=2, vocab_size=608)
+    tower = {"hidden_size": 32, "intermediate_size": 64, "depth": 1, "num_heads": 2}
+    config = random_models.make_config("qwen", text, tower, tied=False)
+    torch.manual_seed(0)
+    model = transformers.AutoModelForImageTextToText.from_config(config).requires_grad_(False)
+    random_models.spread_parameters(model, 0.12)
+    for layer in model.get_decoder().layers:  # attention starts out even, and so takes in the whole image
+        layer.self_attn.q_proj.weight *= 0.1
+        layer.self_attn.k_proj.weight *= 0.1
+    for pair in (COLOURS, BACKGROUNDS):  # two answers start out equally likely, or it could be right by luck
+        one, other = processor.tokenizer.convert_tokens_to_ids(list(pair))
+        model.lm_head.weight[other] = model.lm_head.weight[one]
+    model.save_pretrained(folder)
+    return str(folder)
+
+
+def describe(step: int, group: "Group") -> str:
+    question = group.question
+    lines = [
+        f"\nStep {step}: {question.text} The right answer is {question.answer}.",
+        "  reward  advantage  completion",
+    ]
+    for text, score, advantage in zip(group.texts, group.scores, group.advantages, strict=True):
+        lines.append(f"  {score['reward']:6.1f}  {advantage:+9.2f}  {text!a}")
+    return "\n".join(lines) + "\n"
+
+
+def train_and_show(flags: Sequence[str]) -> None:
+    """train.py, with one group printed after each validation."""
+    from tqdm import tqdm
+
+    import train
+
+    train_step = train.train_step
+
+    def shown_step(learner: Any, settings: Any, step: int, *rest: Any) -> Any:
+        metrics, groups = train_step(learner, settings, step, *rest)
+        if groups and train.validation_is_due(settings, step - 1):
+            tqdm.write(describe(step, min(groups, key=lambda group: group.tied)))
+        return metrics, groups
+
+    vars(train)["train_step"] = shown_step
+    try:
+        train.main(flags)
+    finally:
+        vars(train)["train_step"] = train_step
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter, allow_abbrev=False
+    )
+    parser.add_argument("--seed", type=int, default=0, help="for the split, the order and sampling (default: 0)")
+    parser.add_argument("--out", type=Path, default=Path("runs/lesson"), help="the run folder (default: runs/lesson)")
+    args, train_flags = parser.parse_known_args(argv)
+
+    import transformers
+
+    import report
+
+    transformers.logging.disable_progress_bar()
+    model = write_model(args.out / "lesson/untrained")
+    data = write_questions(args.out / "lesson/drawings")
+    flags = ["--model", model, "--data", str(data), "--out", str(args.out), "--seed", str(args.seed)]
+    train_and_show([*flags, *RECIPE.split(), *train_flags])
+    report.main([str(args.out)])
+
+
+if __name__ == "__main__":
+    main()
