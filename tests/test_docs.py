@@ -1,8 +1,11 @@
 """The edits of docs/changing.md, applied to the source and run. docs/grpo.md runs as a doctest."""
 
+import os
 import re
+import shutil
 import sys
 import types
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -10,29 +13,32 @@ import transformers
 from pytest import approx
 from test_trl import assert_same_loss, make_trainer
 
+import fsdp
 import random_models
-from helpers import ROOT, command, flags, history
-from oracle import noise, stock_logp, stock_model
+import rewards
+from helpers import ROOT, command, flags, history, random_reward, run_ranks
+from internals import families
+from oracle import DEVICE, noise, stock_logp, stock_model
+from policy import Processor, load_policy
 from rollout import rollout
 
 
-def edited(heading):
-    """The name and new text of the file that this section's diff changes."""
-    section = (ROOT / "docs/changing.md").read_text().split(f"\n## {heading}")[1]
-    name, diff = re.search(r"(?s)```diff\n--- (\S+)\n(.*?)\n```", section).groups()
+def edited(heading, name):
+    """The text of this file, after the diff that this section gives for it."""
+    section = (ROOT / "docs/changing.md").read_text().split(f"\n## {heading}")[1].split("\n## ")[0]
+    diff = re.search(rf"(?s)```diff\n--- {name}\n(.*?)\n```", section)[1]
     text = (ROOT / name).read_text()
     for hunk in diff.split("\n\n"):
         old, new = ("\n".join(line[1:] for line in hunk.splitlines() if line[0] != skip) for skip in "+-")
         assert text.count(old) == 1, old
         text = text.replace(old, new)
-    return name, text
+    return text
 
 
-def edited_module(heading, monkeypatch):
-    module = types.ModuleType("edited")
-    monkeypatch.setitem(sys.modules, "edited", module)
-    exec(edited(heading)[1], vars(module))
-    return module
+def edited_module(heading, name):
+    module = sys.modules["edited"] = types.ModuleType("edited")  # a dataclass looks its module up
+    exec(edited(heading, name), vars(module))
+    return sys.modules.pop("edited")
 
 
 @pytest.mark.parametrize(
@@ -43,19 +49,66 @@ def edited_module(heading, monkeypatch):
         ("GSPO", {"importance_sampling_level": "sequence"}),
     ],
 )
-def test_the_loss_variants_equal_trls(tiny, tmp_path, monkeypatch, heading, options):
+def test_the_loss_variants_equal_trls(tiny, tmp_path, heading, options):
     trainer = make_trainer(tiny, tmp_path, **options)
     trainer.max_completion_length = 1024  # Dr. GRPO's constant
-    assert_same_loss(trainer, edited_module(heading, monkeypatch))
+    assert_same_loss(trainer, edited_module(heading, "grpo.py"))
+
+
+def train_with_dynamic_sampling(argv):
+    """Of each step's 4 questions a round, one is untied, so it takes 4 rounds. On 2 ranks, one rank has none."""
+    train = edited_module("DAPO", "train.py")
+    sample_groups, sampled = train.sample_groups, []
+
+    def one_untied(*arguments):
+        groups = sample_groups(*arguments)
+        for index, group in enumerate(groups):
+            group.advantages[:] = [1.0, -1.0, 0.0] if (fsdp.rank(), index) == (0, 0) else [0.0] * 3
+        sampled.extend(groups)
+        return groups
+
+    train.sample_groups, train.grpo_update = one_untied, Mock(wraps=train.grpo_update)
+    train.main(argv)
+    samples = train.grpo_update.call_args.args[2]
+    assert len(sampled) == 8 and len({(group.question.id, group.question.task) for group in sampled}) == 8
+    assert len(samples) == [12, 0][int(os.environ["RANK"])]
+    assert [sample.weight for sample in samples] == approx([1 / (12 * len(sample.tokens)) for sample in samples])
+
+
+def test_dynamic_sampling_fills_the_batch_with_untied_groups(tiny, scene_file, tmp_path):
+    run_ranks(2, train_with_dynamic_sampling, flags(tiny("qwen"), scene_file, tmp_path, "--steps 1 --val-size 0"))
+    [step] = history(tmp_path)
+    assert step["tied_groups"] == 0.75 and step["grad_norm"] > 0
+
+
+def test_top_p_is_one_edit_for_both_samplers(tiny):
+    module = edited_module("Top-p", "rollout.py")
+    drawn = module.choose(torch.tensor([[0.05, 0.6, 0.02, 0.33]]).log(), torch.linspace(0, 0.999, 93)[None])
+    assert drawn[0].bincount().tolist() == [0, 60, 0, 33]
+
+    policy = load_policy(tiny("qwen"), Processor(tiny("qwen"))).to(DEVICE)
+    prompt = policy.processor.prompt([noise(56, 56), "Which?"])
+    groups = [module.plain_rollout(policy, prompt, 4, 3, 0), *module.rollout(policy, [prompt], 4, 3, [0])]
+    groups += rollout(policy, [prompt], 4, 3, [0])
+    plain, fast, unedited = ([completion.tokens for completion in group] for group in groups)
+    assert plain == fast != unedited
+
+
+def test_a_temperature_that_falls(tiny, scene_file, tmp_path, monkeypatch):
+    monkeypatch.setattr(rewards, "score", random_reward)
+    train, seen = edited_module("A temperature", "train.py"), []
+    train.rollout = lambda policy, *rest: seen.append(policy.temperature) or rollout(policy, *rest)
+    train.main(flags(tiny("qwen"), scene_file, tmp_path, "--steps 2 --val-size 0 --temperature 0.5"))
+    assert seen == approx([0.495, 0.49005])
+    assert all(step["logprob_gap"] < 1e-4 and step["grad_norm"] > 0 for step in history(tmp_path))
 
 
 def test_a_new_task_and_a_new_reward(tiny, scene_file, tmp_path):
-    for name, text in [
-        *((file.name, file.read_text()) for file in ROOT.glob("*.py")),
-        edited("A new task"),
-        edited("A new reward"),
-    ]:
-        (tmp_path / name).write_text(text)
+    shutil.copytree(ROOT / "internals", tmp_path / "internals")
+    for file in ROOT.glob("*.py"):
+        shutil.copy(file, tmp_path)
+    (tmp_path / "tasks.py").write_text(edited("A new task", "tasks.py"))
+    (tmp_path / "rewards.py").write_text(edited("A new reward", "rewards.py"))
     command([sys.executable, "train.py", *flags(tiny("qwen"), scene_file, "run", "--steps 1")], cwd=tmp_path)
     _, step, check = history(tmp_path / "run")
     assert step["tasks"]["wrong-caption"] == 1 and check["mix"]["wrong-caption"] == approx(0.25)
@@ -83,12 +136,23 @@ def test_a_new_family(tmp_path, monkeypatch):
         transformers.LlavaConfig(vision_config=tower, text_config=text, image_token_index=3)
     ).save_pretrained(tmp_path)
 
-    module, parts = edited_module("Another model family", monkeypatch), [noise(50, 40), noise(40, 50, 1), "Which?"]
-    policy = module.load_policy(str(tmp_path), processor := module.Processor(str(tmp_path)))
+    llava = edited_module("Another model family", "internals/families.py").BY_MODEL_TYPE["llava"]
+    monkeypatch.setitem(families.BY_MODEL_TYPE, "llava", llava)
+    parts = [noise(50, 40), noise(40, 50, 1), "Which?"]
+    policy = load_policy(str(tmp_path), processor := Processor(str(tmp_path)))
     [group] = rollout(policy, [prompt := processor.prompt(parts)], 4, group_size=3, seeds=[0])
     for completion, trained in zip(group, policy([prompt] * 3, [c.tokens for c in group]), strict=True):
         stock = stock_logp(stock_model(tmp_path), processor.stock, parts, completion.tokens).tolist()
         assert completion.logp == approx(stock, abs=1e-4) and trained.tolist() == approx(stock, abs=1e-4)
+
+
+def test_the_code_beside_each_equation_is_the_sources():
+    excerpts = re.findall(r"(?s)```python\n# (\w+\.py)\n(.*?)\n```", (ROOT / "docs/grpo.md").read_text())
+    assert len(excerpts) == 5
+    for name, excerpt in excerpts:
+        source = iter(line.split("  #")[0].strip() for line in (ROOT / name).read_text().splitlines())
+        for line in excerpt.splitlines():
+            assert line in source, line  # which also checks their order
 
 
 def test_links_lead_somewhere():

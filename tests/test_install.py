@@ -1,5 +1,6 @@
 """A wheel and a git URL, each installed outside the checkout. Dependencies come from the test's own environment."""
 
+import runpy
 import shutil
 import site
 import sys
@@ -52,3 +53,22 @@ def test_an_install_runs_the_main_job_and_adds_only_cr3(route, tiny, scene_file,
         models = ["--text-model=sentence-transformers/all-MiniLM-L6-v2", "--image-model=facebook/dinov2-small"]
         command([cr3, "filter", f"--source={scene_file}", "--sample=3", "--image-threshold=0", *models], cwd=tmp_path)
         assert len(lines(tmp_path / "data/triplets.jsonl")) == 3
+        command([cr3, "lesson", "--steps=1", "--format-warmup=1", "--val-size=2"], cwd=tmp_path)
+        assert (tmp_path / "runs/lesson/report.html").exists()
+
+
+@pytest.mark.parametrize(
+    ("source", "packaged"),
+    [
+        ("import grpo as g, json", "import cr3.grpo as g; import json"),
+        ("import internals.cache", "import cr3.internals.cache; from cr3 import internals"),
+        (
+            "if 'é': from internals.cache import (\n    Cache as C,\n)",
+            "if 'é': from cr3.internals.cache import Cache as C",
+        ),
+        ("import grpo_extras\ntext = 'import grpo'", "import grpo_extras\ntext = 'import grpo'"),
+    ],
+)
+def test_the_build_rewrites_each_form_of_import(source, packaged):
+    rewrite = runpy.run_path(str(ROOT / "setup.py"))["rewrite"]
+    assert rewrite(source, {"grpo", "internals"}).rstrip() == packaged

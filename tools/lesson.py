@@ -30,8 +30,8 @@ COLOURS = ("red", "blue")
 BACKGROUNDS = {"black": 20, "white": 235}
 PROMPTS = {"shape": "What colour is the shape?", "background": "Name the background."}
 RECIPE = (
-    "--freeze-vision --format-warmup 20 --warmup-lr 5e-3 --steps 32 --lr 1e-3 --beta 0.2"
-    " --batch-size 16 --group-size 8 --max-new-tokens 14 --val-size 64 --eval-every 8 --token-budget 4096"
+    "--freeze-vision --format-warmup 20 --warmup-lr 5e-3 --steps 40 --lr 2e-3 --beta 0.2"
+    " --batch-size 16 --group-size 8 --max-new-tokens 14 --val-size 64 --eval-every 10 --token-budget 4096"
 )
 
 
