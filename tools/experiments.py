@@ -4,25 +4,27 @@
         --benchmark mmvp=DIR --benchmark winoground=DIR --benchmark cola=DIR
 
 Finished work is skipped and unfinished runs resume. Flags that this script does not know go to every train.py.
+With --seeds 0 1 2, each variant is trained three times, and shown as a mean with its standard deviation.
 """
 
 import argparse
 import itertools
 import json
+import os
+import re
 import shlex
 import subprocess
 import sys
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-import numpy as np
-
 ROOT = Path(__file__).resolve().parents[1]
 sys.path.insert(0, str(ROOT))
 import benchmarks
-import scoring
 from evaluate import kind
-from internals.evaluation_folder import write_json
+from internals.reporting import seeds
+from internals.reporting.comparison import intervals, paired_gap, results_of
+from internals.reporting.files import check_replaceable, read_object, write_own
 
 FORMAT_WEIGHTS = (0.0, 0.3, 0.5, 0.8, 1.3)
 LAMBDA_VARIANTS = {f"lambda-{weight}": f"--format-weight {weight}" for weight in FORMAT_WEIGHTS}
@@ -55,7 +57,12 @@ METRICS = {  # shown in place of a benchmark's score
 }
 
 Plan = dict[str, list[str]]  # variant -> the benchmarks that it is evaluated on
-Predictions = dict[str, tuple[list[scoring.Item], list[str]]]  # benchmark -> its items and replies
+Seed = int | None  # None is the seed that train.py's flags give, or its default
+
+MEANS_TITLE = "Over seeds: the mean ± the sample standard deviation. A difference is taken seed by seed."
+RUNS_TITLE = "Each run. An interval is over the test examples, not over seeds."
+HEADER = re.compile(r"\| benchmark \| variant \| ours \| the paper's \| [^|]+ \| less [^|]+, paired \|")
+TABLE_LINE = re.compile(r"\|([^|]*\|){6}")  # six cells
 
 
 def wanted(table: str, name: str) -> bool:
@@ -82,35 +89,53 @@ def make_plan(names: Sequence[str], tables: Sequence[str], variants: Sequence[st
     return plan
 
 
-def commands(args: argparse.Namespace, train_flags: list[str], variant: str, names: list[str]) -> list[list[str]]:
-    """What is left to run for one variant."""
-    folder = args.out / variant
+def folder_of(out: Path, variant: str, seed: Seed) -> Path:
+    """The base model is not trained, so it has one folder for all seeds."""
+    if seed is None or variant == "base":
+        return out / variant
+    return out / f"{variant}-seed-{seed}"
+
+
+def commands(
+    args: argparse.Namespace, train_flags: list[str], variant: str, names: list[str], seed: Seed = None
+) -> list[list[str]]:
+    """What is left to run for one variant and seed."""
+    folder = folder_of(args.out, variant, seed)
     todo = []
     if variant != "base" and not (folder / "model").exists():
-        todo.append(train_command(args, train_flags, variant))
+        todo.append(train_command(args, train_flags, variant, seed))
     scored = results_of(folder)
     unscored = [name for name in names if name not in scored]
     if unscored:
-        todo.append(evaluate_command(args, variant, unscored))
+        todo.append(evaluate_command(args, variant, unscored, folder))
     if args.max_pixels:
         for command in todo:
             command += ["--max-pixels", str(args.max_pixels)]
     return todo
 
 
-def train_command(args: argparse.Namespace, train_flags: list[str], variant: str) -> list[str]:
+def train_command(args: argparse.Namespace, train_flags: list[str], variant: str, seed: Seed) -> list[str]:
     if variant == "no-mirror":
         train_flags = [flag for flag in train_flags if flag != "--mirror"]
     command = launch("train.py", args.ranks)
     command += ["--model", args.model]
-    command += ["--out", str(args.out / variant), "--resume"]
-    command += train_flags
+    command += ["--out", str(folder_of(args.out, variant, seed)), "--resume"]
+    command += map(expand_home, train_flags)
     command += VARIANTS[variant].split()
+    if seed is not None:
+        command += ["--seed", str(seed)]
     return command
 
 
-def evaluate_command(args: argparse.Namespace, variant: str, names: list[str]) -> list[str]:
-    folder = args.out / variant
+def expand_home(flag: str) -> str:
+    """A shell leaves the ~ of --data=~/mine.jsonl as it is."""
+    name, equals, value = flag.partition("=")
+    if name.startswith("--") and value.startswith("~/"):
+        return name + equals + os.path.expanduser(value)
+    return os.path.expanduser(flag) if flag.startswith("~/") else flag
+
+
+def evaluate_command(args: argparse.Namespace, variant: str, names: list[str], folder: Path) -> list[str]:
     model = args.model if variant == "base" else str(folder / "model")
     command = launch("evaluate.py", args.ranks)
     command += ["--model", model]
@@ -130,59 +155,6 @@ def launch(script: str, ranks: int) -> list[str]:
     return [*command, str(ROOT / script)]
 
 
-def results_of(folder: Path) -> dict[str, dict[str, float]]:
-    file = folder / "eval/results.json"
-    if not file.exists():
-        return {}
-    return json.loads(file.read_text())
-
-
-def predictions_of(folder: Path, name: str) -> Predictions:
-    """One benchmark's predictions or, for "table3", those of its three."""
-    names = list(dict(scoring.TABLE_3)) if name == "table3" else [name]
-    predictions = {}
-    for benchmark in names:
-        file = folder / f"eval/{benchmark}.tsv"
-        predictions[benchmark] = benchmarks.read_predictions(kind(benchmark), file)
-    return predictions
-
-
-def questions_asked(predictions: Predictions) -> list[str]:
-    texts = []
-    for items, _ in predictions.values():
-        texts += [item.question.text for item in items]
-    return texts
-
-
-def intervals(name: str, folder: Path, other: Path) -> tuple[str, str]:
-    """A variant's score, and its paired difference from the other if both were asked the same: with intervals."""
-    scores = results_of(folder)[name]
-    other_scores = results_of(other).get(name)
-    ours = predictions_of(folder, name)
-    if name == "table3":
-        draws = scoring.resampled_table_3(ours)
-        low, high = np.percentile(draws, [2.5, 97.5])
-    else:
-        low = scores["score_low"]
-        high = scores["score_high"]
-    score = f"{scores['score']:.1f} ({low:.1f} to {high:.1f})"
-
-    if not other_scores or folder == other:
-        return score, ""
-    theirs = predictions_of(other, name)
-    if questions_asked(ours) != questions_asked(theirs):
-        return score, ""
-    if name == "table3":
-        gap = scores["score"] - other_scores["score"]
-        gaps = draws - scoring.resampled_table_3(theirs)
-        low, high = np.percentile(gaps, [2.5, 97.5])
-    else:
-        items, their_replies = theirs[name]
-        _, our_replies = ours[name]
-        gap, low, high = scoring.difference(kind(name), items, their_replies, our_replies)
-    return score, f"{gap:+.1f} ({low:+.1f} to {high:+.1f})"
-
-
 def papers_figures(model: str) -> dict[str, dict[str, str]]:
     """Variant -> benchmark -> what the paper reports. Empty for a model that it does not have."""
     file = Path(__file__).parent / "paper.json"
@@ -192,40 +164,97 @@ def papers_figures(model: str) -> dict[str, dict[str, str]]:
     return {}
 
 
-def table(args: argparse.Namespace, variants: Iterable[str]) -> str:
-    """Markdown, with a row for each benchmark and variant that has results."""
+def table(args: argparse.Namespace, variants: Iterable[str], all_seeds: Sequence[Seed] = (None,)) -> str:
+    """Markdown, with a line for each benchmark and run that has results. With several seeds, their means come first."""
     paper = papers_figures(args.model)
-    lines = [
-        f"| benchmark | variant | ours | the paper's | score, 95% interval | less {args.against}, paired |",
-        "|---|---|---|---|---|---|",
-    ]
-    names = [*args.benchmark, "table3"]
-    for name, variant in itertools.product(names, variants):
-        folder = args.out / variant
-        scores = results_of(folder).get(name)
-        if not scores:
-            continue
-        label, ours = shown_metrics(name, scores)
+    means = header("seeds", args.against)
+    runs = header("score, 95% interval", args.against)
+    for name, variant in itertools.product([*args.benchmark, "table3"], variants):
         papers = paper.get(variant, {}).get(name, "")
-        score, gap = intervals(name, folder, args.out / args.against)
-        lines.append(f"| {label} | {variant} | {ours} | {papers} | {score} | {gap} |")
-    return "\n".join(lines) + "\n"
+        pairs = scored_pairs(args.out, name, variant, args.against, all_seeds)
+        if not pairs:
+            continue
+        means += mean_line(name, variant, papers, pairs)
+        one_each = pairs[:1] if variant == "base" else pairs
+        for folder, other in one_each:
+            runs += run_line(name, papers, folder, other)
+    if len(all_seeds) == 1:
+        return runs
+    return f"{MEANS_TITLE}\n\n{means}\n{RUNS_TITLE}\n\n{runs}"
 
 
-def shown_metrics(name: str, scores: dict[str, float]) -> tuple[str, str]:
-    """A row's label and figures, such as "tallyqa (simple / complex)" and "80.0 / 60.0"."""
+def scored_pairs(
+    out: Path, name: str, variant: str, against: str, all_seeds: Sequence[Seed]
+) -> list[tuple[Path, Path]]:
+    """For each seed that has this benchmark's results: the variant's folder, and the one that it is compared with."""
+    pairs = []
+    for seed in all_seeds:
+        folder = folder_of(out, variant, seed)
+        if results_of(folder).get(name):
+            pairs.append((folder, folder_of(out, against, seed)))
+    return pairs
+
+
+def run_line(name: str, papers: str, folder: Path, other: Path) -> str:
+    label, ours = shown_metrics(name, [folder])
+    score, gap = intervals(name, folder, other)
+    return table_line(label, folder.name, ours, papers, score, gap)
+
+
+def mean_line(name: str, variant: str, papers: str, pairs: Sequence[tuple[Path, Path]]) -> str:
+    folders = list(dict.fromkeys(folder for folder, _ in pairs))
+    label, ours = shown_metrics(name, folders)
+    count = "not trained" if variant == "base" else count_seeds(folders)
+    gaps = [paired_gap(name, folder, other) for folder, other in pairs]
+    known = [gap for gap in gaps if gap is not None]
+    gap = seeds.mean_and_spread(known, sign="+") if known == gaps else ""
+    return table_line(label, variant, ours, papers, count, gap)
+
+
+def count_seeds(folders: Sequence[Path]) -> str:
+    """With whatever else sets the runs apart: the code, say, may have changed between two seeds."""
+    files = [folder / "config.json" for folder in folders]
+    differing = seeds.differences([read_object(file) for file in files if file.exists()])
+    if differing:
+        return f"{len(folders)}, which also differ in {', '.join(differing)}"
+    return str(len(folders))
+
+
+def shown_metrics(name: str, folders: Sequence[Path]) -> tuple[str, str]:
+    """A line's label and figures, such as "tallyqa (simple / complex)" and "80.0 ± 1.4 / 60.0 ± 0.7"."""
     metrics = METRICS.get(kind(name))
     if metrics:
         label = f"{name} ({' / '.join(metrics)})"
     else:
         label = name
         metrics = ("score",)
-    figures = [f"{scores[metric]:.1f}" for metric in metrics if metric in scores]
+    results = [results_of(folder)[name] for folder in folders]
+    figures = []
+    for metric in metrics:
+        if all(metric in scores for scores in results):
+            figures.append(seeds.mean_and_spread([scores[metric] for scores in results]))
     return label, " / ".join(figures)
 
 
+def header(fifth: str, against: str) -> str:
+    titles = table_line("benchmark", "variant", "ours", "the paper's", fifth, f"less {against}, paired")
+    return titles + "|---" * 6 + "|\n"
+
+
+def table_line(*cells: str) -> str:
+    """A benchmark's label is the user's text, so Markdown's own characters are written as their codes."""
+    escaped = [re.sub(r"[|<&*`\[\\\n]", lambda found: f"&#{ord(found[0])};", cell) for cell in cells]
+    return "| " + " | ".join(escaped) + " |\n"
+
+
+def is_table(content: str) -> bool:
+    """Whether this is what table() gives, with nothing added."""
+    lines = [line for line in content.splitlines() if line not in ("", MEANS_TITLE, RUNS_TITLE)]
+    return bool(lines and HEADER.fullmatch(lines[0])) and all(map(TABLE_LINE.fullmatch, lines))
+
+
 def claim_folder(args: argparse.Namespace, train_flags: list[str]) -> None:
-    """Finished work is reused, so it must come from the same settings and files. Benchmarks may be added."""
+    """Finished work is reused, so it must come from the same settings and files. Benchmarks and seeds may be added."""
     now = {"settings": [args.model, *train_flags, args.max_pixels, args.evaluate_flags]}
     for name, path in args.benchmark.items():
         now[name] = [str(Path(path).resolve())]
@@ -234,12 +263,25 @@ def claim_folder(args: argparse.Namespace, train_flags: list[str]) -> None:
     has_results = any(args.out.glob("*/eval/results.json"))
     was = {}
     if file.exists() and (has_models or has_results):
-        was = json.loads(file.read_text())
+        was = read_object(file)
+    check_replaceable(file, is_recipe)
+    check_replaceable(args.out / "results.md", is_table)
     changed = [key for key in now if key in was and was[key] != now[key]]
     if changed:
         sys.exit(f"error: {args.out} holds runs with other {', '.join(changed)} (see {file}): choose another --out")
-    args.out.mkdir(parents=True, exist_ok=True)
-    write_json(file, was | now)
+    write_own(file, json.dumps(was | now, indent=2) + "\n", is_recipe)
+
+
+def is_recipe(content: str) -> bool:
+    """Whether this is what claim_folder() writes: the settings, then a path for each benchmark."""
+    try:
+        recipe = json.loads(content)
+    except (ValueError, RecursionError):
+        return False
+    match recipe:
+        case {"settings": [str(), *_, None | int(), str()], **paths} if paths:
+            return all(kind(name) in benchmarks.LOADERS and isinstance(paths[name], list) for name in paths)
+    return False
 
 
 def check_benchmarks(paths: dict[str, str]) -> None:
@@ -251,15 +293,41 @@ def check_benchmarks(paths: dict[str, str]) -> None:
         sys.exit(f"error: --benchmark: {error}")
 
 
-def run_plan(args: argparse.Namespace, train_flags: list[str], plan: Plan) -> None:
+def run_plan(args: argparse.Namespace, train_flags: list[str], plan: Plan, seed: Seed) -> None:
     for variant, names in plan.items():
-        for command in commands(args, train_flags, variant, names):
+        for command in commands(args, train_flags, variant, names, seed):
             print(shlex.join(command), flush=True)
             if args.dry_run:
                 continue
             finished = subprocess.run(command)
             if finished.returncode != 0:
-                sys.exit(f"error: {variant} failed. Mend the cause, then run the same command to continue")
+                failed = folder_of(args.out, variant, seed).name
+                sys.exit(f"error: {failed} failed. Mend the cause, then run the same command to continue")
+
+
+def run_grid(args: argparse.Namespace, train_flags: list[str], plan: Plan) -> None:
+    all_seeds = chosen_seeds(args.seeds, train_flags)
+    if not args.dry_run:
+        check_benchmarks(args.benchmark)
+        claim_folder(args, train_flags)
+    trained = {variant: names for variant, names in plan.items() if variant != "base"}
+    run_plan(args, train_flags, plan, all_seeds[0])
+    for seed in all_seeds[1:]:
+        run_plan(args, train_flags, trained, seed)
+    if not args.dry_run:
+        results = table(args, plan, all_seeds)
+        print(f"\n{results}")
+        write_own(args.out / "results.md", results, is_table)
+
+
+def chosen_seeds(numbers: Sequence[int] | None, train_flags: list[str]) -> list[Seed]:
+    """The run that the flags alone would make keeps its folder, so that seeds can be added to a finished grid."""
+    if not numbers:
+        return [None]
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    parser.add_argument("--seed", type=int, default=seeds.DEFAULTS["seed"])
+    own = parser.parse_known_args(train_flags)[0].seed
+    return [None if number == own else number for number in dict.fromkeys(numbers)]
 
 
 def make_parser() -> argparse.ArgumentParser:
@@ -269,12 +337,13 @@ def make_parser() -> argparse.ArgumentParser:
         allow_abbrev=False,
     )
     add = parser.add_argument
-    add("--model", required=True)
+    add("--model", type=os.path.expanduser, required=True)
     add("--benchmark", action="append", required=True, metavar="NAME=PATH", help="as for evaluate.py")
     add("--out", type=Path, help="a folder for each variant goes here (default: runs/grid- and the model's name)")
     add("--tables", nargs="+", choices=TABLES, default=list(TABLES), help="default: all")
     add("--variants", nargs="+", choices=VARIANTS, help="run these on every benchmark, in place of --tables")
     add("--against", choices=VARIANTS, default="cr3", help="the variant that differences are taken from (default: cr3)")
+    add("--seeds", nargs="+", type=int, metavar="N", help="train each variant with each (default: train.py's --seed)")
     add("--ranks", type=int, default=1, help="processes for each command (default: 1)")
     add("--max-pixels", type=int, help="for training and evaluation alike (default: theirs)")
     add("--evaluate-flags", default="", help='more flags for evaluate.py, as in --evaluate-flags="--limit 8"')
@@ -287,7 +356,7 @@ def named_paths(entries: Sequence[str]) -> dict[str, str]:
     paths = {}
     for entry in entries:
         name, _, path = entry.partition("=")
-        paths[name.lower()] = path
+        paths[name.lower()] = os.path.expanduser(path)
     return paths
 
 
@@ -296,19 +365,15 @@ def main(argv: Sequence[str] | None = None) -> None:
     args, train_flags = parser.parse_known_args(argv)
     if not args.out:
         args.out = Path(f"runs/grid-{Path(args.model).name}")
+    args.out = Path(os.path.expanduser(args.out))
     args.benchmark = named_paths(args.benchmark)
     plan = make_plan(list(args.benchmark), args.tables, args.variants)
     if not plan:
         parser.error("none of these tables uses these benchmarks")
-
-    if not args.dry_run:
-        check_benchmarks(args.benchmark)
-        claim_folder(args, train_flags)
-    run_plan(args, train_flags, plan)
-    if not args.dry_run:
-        results = table(args, plan)
-        (args.out / "results.md").write_text(results)
-        print(f"\n{results}")
+    try:
+        run_grid(args, train_flags, plan)
+    except (ValueError, OSError) as error:
+        sys.exit(f"error: {error}")
 
 
 if __name__ == "__main__":

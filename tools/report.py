@@ -2,38 +2,35 @@
 
 python tools/report.py runs/demo                  # writes runs/demo/report.html
 python tools/report.py runs/a runs/b --out both.html
+
+Runs that differ only in --seed are shown as their mean and standard deviation.
 """
 
 import argparse
-import base64
-import html
 import io
 import json
+import os
 import sys
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
-from statistics import mean
-from typing import Any
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 from internals.images import load_image
+from internals.reporting import curves, seeds
+from internals.reporting.charts import SHARES, embed, new_figure, time_chart, training_chart, validation_chart  # noqa: F401
+from internals.reporting.curves import CURVES, PHASES, Curve  # noqa: F401
+from internals.reporting.files import Record, check_replaceable, write_own
+from internals.reporting.markup import image_tag, shortened, table, text
+from internals.reporting.runs import Run, read_run
+from internals.reporting.seeds import Experiment
 
-Record = dict[str, Any]
-CURVES = {  # a key of metrics.jsonl -> its chart's title
-    "reward": "reward",
-    "accuracy": "accuracy reward",
-    "format": "format reward",
-    "length": "tokens a completion",
-    "tied_groups": "share of groups that tie",
-    "entropy": "entropy (nats a token)",
-    "cut_off": "share cut off",
-    "grad_norm": "gradient norm",
-    "loss": "loss of the warm-up or SFT",
-}
-SHARES = ("accuracy", "format", "tied_groups", "cut_off")
-SHARE_LIMITS = (-0.03, 1.03)  # 0 to 1, and room for a marker
-PHASES = ("prepare", "prefill", "decode", "update")
+OPENING = (  # of every release's page, which is how one is recognised
+    '<!doctype html><html lang="en"><head>'
+    '<meta charset="utf-8">'
+    '<meta name="viewport" content="width=device-width">'
+    "<title>CR³ training report</title>"
+)
+CLOSING = "</body></html>\n"
 STYLE = """
 body { font: 15px/1.45 system-ui, sans-serif; max-width: 1100px; margin: 2em auto; padding: 0 1em; color: #222 }
 .chart { width: 100% } h2 { margin: 1.2em 0 .3em } table { border-collapse: collapse }
@@ -45,239 +42,101 @@ td, th { padding: 2px 10px; text-align: left; vertical-align: top }
 """
 
 
-@dataclass(frozen=True)
-class Run:
-    name: str
-    config: Record
-    steps: list[Record]  # the training steps of metrics.jsonl
-    checks: list[Record]  # its validations
-    groups: list[Record]  # samples.jsonl
-
-
-def read_run(folder: Path, name: str) -> Run:
-    config_file = folder / "config.json"
-    metrics_file = folder / "metrics.jsonl"
-    if not config_file.exists() or not metrics_file.exists():
-        raise ValueError(f"{folder} has no config.json and metrics.jsonl: give the --out folder of train.py")
-    metrics = read_log(metrics_file)
-    return Run(
-        name=name,
-        config=json.loads(config_file.read_text()),
-        steps=[record for record in metrics if "phase" in record],
-        checks=[record for record in metrics if "val" in record],
-        groups=read_log(folder / "samples.jsonl"),
-    )
-
-
-def read_log(file: Path) -> list[Record]:
-    if not file.exists():
-        return []
-    lines = file.read_text().split("\n")
-    finished = lines[:-1]  # a last line without its newline is still being written
-    return [json.loads(line) for line in finished if line.strip()]
-
-
-def new_figure(rows: int, columns: int, height: float) -> tuple[Any, Any]:
-    """A figure, and its grid of axes."""
-    import matplotlib
-    from matplotlib.figure import Figure
-
-    matplotlib.rcParams["text.parse_math"] = False  # a name may hold dollar signs
-    matplotlib.rcParams["axes.spines.top"] = False
-    matplotlib.rcParams["axes.spines.right"] = False
-    figure = Figure(figsize=(11, height), layout="constrained")
-    grid = figure.subplots(rows, columns, squeeze=False)
-    return figure, grid
-
-
-def image_tag(file: io.BytesIO, codec: str, description: str, style: str) -> str:
-    data = base64.b64encode(file.getvalue()).decode()
-    source = f"data:image/{codec};base64,{data}"
-    return f'<img class="{style}" alt="{text(description)}" src="{source}">'
-
-
-def embed(figure: Any, description: str) -> str:
-    png = io.BytesIO()
-    figure.savefig(png, format="png", dpi=130)
-    return image_tag(png, "png", description, "chart")
-
-
-def training_chart(runs: Sequence[Run]) -> str:
-    figure, grid = new_figure(3, 3, height=6)
-    for axes, (key, title) in zip(grid.flat, CURVES.items(), strict=True):
-        for number, run in enumerate(runs):
-            color = f"C{number}"
-            label = run.name if key == "reward" else None  # once in the legend
-            steps, values = training_curve(run, key)
-            axes.plot(steps, values, ".", color=color, alpha=0.3, markersize=4)
-            axes.plot(steps, smoothed(values), color=color, label=label)
-        axes.set_title(title, fontsize=10)
-        if key in SHARES:
-            axes.set_ylim(SHARE_LIMITS)
-    figure.legend(loc="outside upper center", ncols=4, frameon=False)
-    figure.supxlabel("step", fontsize=10)
-    return embed(figure, "Training curves")
-
-
-def training_curve(run: Run, key: str) -> tuple[list[int], list[float]]:
-    """The steps that logged this key, and its values."""
-    steps = []
-    values = []
-    for record in run.steps:
-        if record.get(key) is None:
-            continue
-        if key == "loss" and record["phase"] == "grpo":
-            continue
-        steps.append(record["step"])
-        values.append(record[key])
-    return steps, values
-
-
-def smoothed(values: Sequence[float]) -> list[float]:
-    """A moving average over about a tenth of the values."""
-    reach = len(values) // 20
-    means = []
-    for index in range(len(values)):
-        start = max(0, index - reach)
-        window = values[start : index + reach + 1]
-        means.append(mean(window))
-    return means
-
-
-def validation_chart(runs: Sequence[Run]) -> str:
-    """A column for each task: its held-out accuracy above, and its share of the mix below."""
-    tasks = validated_tasks(runs)
-    if not tasks:
-        return "<p>No validation yet.</p>"
-    figure, grid = new_figure(2, len(tasks), height=3.8)
-    for (above, below), task in zip(grid.T, tasks, strict=True):
-        plot_checks(above, runs, "val", task, drawstyle="default")
-        plot_checks(below, runs, "mix", task, drawstyle="steps-post")
-        above.set_title(task)
-        below.set_xlabel("step")
-    grid[0, 0].set_ylabel("held-out accuracy")
-    grid[1, 0].set_ylabel("share of the mix")
-    return embed(figure, "Validation accuracy and mix for each task")
-
-
-def validated_tasks(runs: Sequence[Run]) -> list[str]:
-    """Each task once, in the order first seen."""
-    tasks = []
+def page(runs: Sequence[Run]) -> str:
+    experiments = seeds.by_experiment(runs)
+    parts = ["<h1>CR³ training report</h1>"]
+    parts += map(show_summary, runs)
+    parts += map(show_seeds, seeds.alike(runs))
+    parts += [
+        show_differences(experiments),
+        "<h2>Validation, and the task mix that it sets</h2>",
+        show_accuracies(experiments, curves.validated_tasks(runs)),
+        validation_chart(runs),
+        "<h2>Training</h2>",
+        training_chart(runs),
+        "<h2>Where the time goes</h2>",
+        time_chart(runs),
+    ]
     for run in runs:
-        for check in run.checks:
-            tasks += check["mix"]
-    return list(dict.fromkeys(tasks))
+        parts.append(show_samples(run))
+        parts.append(show_settings(run))
+    body = "".join(parts)
+    return f"{OPENING}<style>{STYLE}</style></head><body>{body}{CLOSING}"
 
 
-def plot_checks(axes: Any, runs: Sequence[Run], key: str, task: str, drawstyle: str) -> None:
-    for number, run in enumerate(runs):
-        steps = []
-        values = []
-        for check in run.checks:
-            if task in check[key]:
-                steps.append(check["step"])
-                values.append(check[key][task])
-        axes.plot(steps, values, "o-", color=f"C{number}", drawstyle=drawstyle, markersize=4)
-    axes.set_ylim(SHARE_LIMITS)
-
-
-def time_chart(runs: Sequence[Run]) -> str:
-    """A stacked bar for each run."""
-    figure, grid = new_figure(1, 1, height=1.1 + 0.35 * len(runs))
-    axes = grid[0, 0]
-    for position, run in enumerate(runs):
-        left = 0.0
-        for number, (phase, seconds) in enumerate(seconds_spent(run).items()):
-            minutes = seconds / 60
-            label = phase if position == 0 else None  # once in the legend
-            axes.barh(position, minutes, left=left, color=f"C{number}", label=label)
-            left += minutes
-    names = [run.name for run in runs]
-    axes.set_yticks(range(len(runs)), names)
-    axes.set_xlabel("minutes")
-    figure.legend(loc="outside upper center", ncols=6, frameon=False)
-    return embed(figure, "Where the time goes")
-
-
-def seconds_spent(run: Run) -> dict[str, float]:
-    seconds = {}
-    for phase in PHASES:
-        seconds[phase] = total(run.steps, f"{phase}_s")
-    in_phases = sum(seconds.values())
-    seconds["warm-up, SFT, other"] = total(run.steps, "step_s") - in_phases
-    seconds["validation"] = total(run.checks, "val_s")
-    return seconds
-
-
-def total(records: Sequence[Record], key: str) -> float:
-    return sum(record.get(key, 0) for record in records)
-
-
-def text(value: object) -> str:
-    return html.escape(str(value))
-
-
-def thumbnail(path: str) -> str:
-    jpeg = io.BytesIO()
-    try:
-        image = load_image(Path(path))
-        image.thumbnail((320, 320))
-        image.save(jpeg, "JPEG", quality=88)
-    except (OSError, ValueError):
-        return f"<p>(the image {text(path)} is no longer there)</p>"
-    return image_tag(jpeg, "jpeg", Path(path).name, "photo")
-
-
-def show_group(group: Record) -> str:
-    """A question, and a table of its completions."""
-    rows = ""
-    scored = zip(group["completions"], group["rewards"], group["advantages"], strict=True)
-    for completion, reward, advantage in scored:
-        rows += show_completion(completion, reward, advantage)
-    images = "".join(map(thumbnail, group["images"]))
-    return (
-        '<div class="group">'
-        f"<p><b>Step {text(group['step'])}, {text(group['task'])}.</b> "
-        f"Right answer: {text(group['answer'])}</p>"
-        f"{images}"
-        f'<p class="text">{text(group["question"])}</p>'
-        "<table><tr><th>reward</th><th>advantage</th><th>completion</th></tr>"
-        f"{rows}"
-        "</table></div>"
-    )
-
-
-def show_completion(completion: str, reward: float, advantage: float) -> str:
-    if advantage > 0:
-        style = "up"
-    elif advantage < 0:
-        style = "down"
-    else:
-        style = ""
-    return (
-        f'<tr class="{style}">'
-        f"<td>{reward:.2f}</td>"
-        f"<td>{advantage:+.2f}</td>"
-        f'<td class="text">{text(completion)}</td>'
-        "</tr>"
-    )
+def is_page(content: str) -> bool:
+    return content.startswith(OPENING) and content.endswith(CLOSING)
 
 
 def show_summary(run: Run) -> str:
     """The model, how far it got, and its first and last validation."""
     model = run.config.get("model")
-    planned = run.config.get("steps", 0) + run.config.get("format_warmup", 0)
+    planned = (run.config.get("steps") or 0) + (run.config.get("format_warmup") or 0)
     summary = f"<b>{text(run.name)}</b>: {text(model)}, {len(run.steps)} of {planned} steps"
-    checks = run.checks
-    if len(checks) > 2:
-        checks = [checks[0], checks[-1]]
-    accuracies = []
-    for check in checks:
-        accuracy = mean(check["val"].values())
-        accuracies.append(f"{accuracy:.0%}")
+    curve = curves.accuracy_curve(run)
+    accuracies = [f"{curve[step]:.0%}" for step in first_and_last(list(curve))]
     if accuracies:
         summary += ", held-out accuracy " + " → ".join(accuracies)
     return f"<p>{summary}.</p>"
+
+
+def first_and_last(steps: Sequence[int]) -> Sequence[int]:
+    return [steps[0], steps[-1]] if len(steps) > 2 else steps
+
+
+def show_seeds(runs: Sequence[Run]) -> str:
+    """How these runs, which have one recipe, are averaged, or why they are not."""
+    if len(runs) == 1:
+        return ""
+    names = f"<b>{text(seeds.names_of(runs))}</b>"
+    listed = text(", ".join(seeds.seeds_of(runs)))
+    if seeds.repeats_a_seed(runs):
+        return f"<p>{names} have the same settings, but are not averaged, because a seed is repeated ({listed}).</p>"
+    return (
+        f"<p>{names} differ only in seed ({listed}). They are shown as the mean of {len(runs)} runs ± their sample "
+        "standard deviation, at the steps that all of them have logged. A thin line is one run.</p>"
+    )
+
+
+def show_differences(experiments: Sequence[Experiment]) -> str:
+    configs = [experiment[0].config for experiment in experiments]
+    lines = []
+    for name in seeds.differences(configs):
+        values = [str(seeds.recipe(config).get(name, "")) for config in configs]
+        lines.append([name, *(shortened(value, 80) for value in values)])
+    if not lines:
+        return ""
+    return "<h2>What differs</h2>" + table(["in config.json", *map(seeds.names_of, experiments)], lines)
+
+
+def show_accuracies(experiments: Sequence[Experiment], tasks: Sequence[str]) -> str:
+    """A column for each experiment, and a line for each task."""
+    if not tasks:
+        return ""
+    overall = [list(map(curves.accuracy_curve, experiment)) for experiment in experiments]
+    lines = [
+        ["at step", *map(steps_compared, overall)],
+        ["mean of the tasks", *map(before_and_after, overall)],
+    ]
+    for task in tasks:
+        line = [task]
+        for experiment in experiments:
+            line.append(before_and_after([curves.task_curve(run, "val", task) for run in experiment]))
+        lines.append(line)
+    return table(["held-out accuracy, %", *map(seeds.names_of, experiments)], lines)
+
+
+def steps_compared(accuracies: Sequence[Curve]) -> str:
+    steps = first_and_last(curves.shared_steps(accuracies))
+    return " → ".join(map(str, steps))
+
+
+def before_and_after(accuracies: Sequence[Curve]) -> str:
+    """From a curve for each seed, such as "51.4 ± 2.0 → 86.1 ± 1.0"."""
+    figures = []
+    for step in first_and_last(curves.shared_steps(accuracies)):
+        figures.append(seeds.mean_and_spread([100 * curve[step] for curve in accuracies]))
+    return " → ".join(figures)
 
 
 def show_samples(run: Run) -> str:
@@ -298,46 +157,82 @@ def show_settings(run: Run) -> str:
     return f'<details>{title}<p class="text">{text(settings)}</p></details>'
 
 
-def page(runs: Sequence[Run]) -> str:
-    parts = ["<h1>CR³ training report</h1>"]
-    for run in runs:
-        parts.append(show_summary(run))
-    parts += [
-        "<h2>Validation, and the task mix that it sets</h2>",
-        validation_chart(runs),
-        "<h2>Training</h2>",
-        training_chart(runs),
-        "<h2>Where the time goes</h2>",
-        time_chart(runs),
-    ]
-    for run in runs:
-        parts.append(show_samples(run))
-        parts.append(show_settings(run))
-    body = "".join(parts)
-    head = (
-        '<meta charset="utf-8">'
-        '<meta name="viewport" content="width=device-width">'
-        "<title>CR³ training report</title>"
-        f"<style>{STYLE}</style>"
+def show_group(group: Record) -> str:
+    """A question, and a table of its completions."""
+    rows = ""
+    scored = zip(group["completions"], group["rewards"], group["advantages"], strict=True)
+    for completion, reward, advantage in scored:
+        rows += show_completion(completion, reward, advantage)
+    images = "".join(map(thumbnail, group.get("images", [])))
+    return (
+        '<div class="group">'
+        f"<p><b>Step {text(group['step'])}, {text(group['task'])}.</b> "
+        f"Right answer: {show_answer(group['answer'])}</p>"
+        f"{images}"
+        f'<p class="text">{text(group["question"])}</p>'
+        "<table><tr><th>reward</th><th>advantage</th><th>completion</th></tr>"
+        f"{rows}"
+        "</table></div>"
     )
-    return f'<!doctype html><html lang="en"><head>{head}</head><body>{body}</body></html>\n'
+
+
+def show_answer(answer: object) -> str:
+    accepted = answer if isinstance(answer, list) else [answer]
+    return " <i>or</i> ".join(map(text, accepted))
+
+
+def thumbnail(path: str | None) -> str:
+    if not path or not isinstance(path, str):
+        return "<p>(an image that is embedded in the data file)</p>"
+    jpeg = io.BytesIO()
+    try:
+        image = load_image(Path(path))
+        image.thumbnail((320, 320))
+        image.save(jpeg, "JPEG", quality=88)
+    except Exception:  # each of Pillow's decoders has its own errors
+        return f"<p>(the image {text(shortened(path, 300))} is no longer there, or cannot be read)</p>"
+    return image_tag(jpeg, "jpeg", Path(path).name, "photo")
+
+
+def show_completion(completion: str, reward: float, advantage: float) -> str:
+    if advantage > 0:
+        style = "up"
+    elif advantage < 0:
+        style = "down"
+    else:
+        style = ""
+    return (
+        f'<tr class="{style}">'
+        f"<td>{reward:.2f}</td>"
+        f"<td>{advantage:+.2f}</td>"
+        f'<td class="text">{text(completion)}</td>'
+        "</tr>"
+    )
+
+
+def read_runs(folders: Sequence[Path]) -> list[Run]:
+    """Each folder once. A run goes by its folder's name or, where two share that, by its path."""
+    given = {folder.resolve(): folder for folder in folders}
+    names = [folder.name for folder in given]
+    runs = []
+    for folder, name in zip(given.values(), names, strict=True):
+        runs.append(read_run(folder, name if names.count(name) == 1 else str(folder)))
+    return runs
+
+
+def user_path(typed: str) -> Path:
+    return Path(os.path.expanduser(typed))
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("runs", type=Path, nargs="+", metavar="RUN", help="a run folder; several are overlaid")
-    parser.add_argument("--out", type=Path, help="the page (default: report.html in the first run's folder)")
+    parser.add_argument("runs", type=user_path, nargs="+", metavar="RUN", help="a run folder; several are overlaid")
+    parser.add_argument("--out", type=user_path, help="the page (default: report.html in the first run's folder)")
     args = parser.parse_args(argv)
     out = args.out or args.runs[0] / "report.html"
-    names = [folder.resolve().name for folder in args.runs]
     try:
-        runs = []
-        for folder, name in zip(args.runs, names, strict=True):
-            if names.count(name) > 1:
-                name = str(folder)
-            runs.append(read_run(folder, name))
-        out.parent.mkdir(parents=True, exist_ok=True)
-        out.write_text(page(runs), "utf-8", "replace")
+        check_replaceable(out, is_page)
+        write_own(out, page(read_runs(args.runs)), is_page)
     except (ValueError, OSError) as error:
         sys.exit(f"error: {error}")
     print(f"The report is in {out}")

@@ -1,0 +1,1 @@
+"""The machinery of tools/report.py and tools/experiments.py. No torch."""
