@@ -7,6 +7,7 @@ from statistics import mean, stdev
 from types import SimpleNamespace
 
 import pytest
+from released_tools import released_tool
 
 import benchmarks
 import evaluate
@@ -117,3 +118,12 @@ def test_broken_json_is_named(grid, tmp_path, name):
 
 def test_a_label_stays_in_its_cell_as_text():
     assert experiments.table_line("vsr-a|<b>", "1") == "| vsr-a&#124;&#60;b> | 1 |\n"
+
+
+def test_a_grid_of_the_release_is_continued(grid, tmp_path):
+    released = released_tool(experiments)
+    released["subprocess"] = experiments.subprocess
+    flags = f"--model {tmp_path}/m --out {tmp_path}/grid --benchmark vsr={tmp_path}/vsr --variants base sft cr3"
+    released["main"](flags.split())
+    theirs = (tmp_path / "grid/results.md").read_text()
+    assert grid() == [] and (tmp_path / "grid/results.md").read_text() == theirs

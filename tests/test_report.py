@@ -3,15 +3,14 @@
 import itertools
 import json
 import random
-import subprocess
 import sys
 import warnings
 from html.parser import HTMLParser
-from pathlib import Path
 from statistics import mean, stdev
 
 import pytest
 from pytest import approx
+from released_tools import released_tool
 
 import report
 from internals.reporting import charts, curves, seeds
@@ -163,13 +162,7 @@ def test_only_our_own_page_is_replaced(tmp_path, figures):
 
 
 def test_the_releases_page_is_replaced(tmp_path, figures):
-    source = subprocess.run(
-        ["git", "show", "9a59c30:tools/report.py"], cwd=Path(report.__file__).parent, capture_output=True
-    )
-    if source.returncode:
-        pytest.skip("needs commit 9a59c30 in the git history")
-    released = {"__name__": __name__, "__file__": report.__file__}
-    exec(source.stdout, released)
+    released = released_tool(report)
     released["embed"] = lambda figure, description: "the release's chart"
     folder = write_run(tmp_path / "run")
     released["main"]([str(folder)])

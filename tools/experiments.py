@@ -279,7 +279,7 @@ def is_recipe(content: str) -> bool:
     except (ValueError, RecursionError):
         return False
     match recipe:
-        case {"settings": [str(), *_, None | int(), str()], **paths} if paths:
+        case {"settings": [str(), *_, None | int(), str()], **paths}:
             return all(kind(name) in benchmarks.LOADERS and isinstance(paths[name], list) for name in paths)
     return False
 

@@ -16,6 +16,7 @@ from internals.reporting.seeds import Experiment, by_experiment, names_of
 SHARES = ("accuracy", "format", "tied_groups", "cut_off")
 SHARE_LIMITS = (-0.03, 1.03)  # 0 to 1, and room for a marker
 COLUMNS = 3
+TASK_COLUMNS = 4
 MAX_TASKS = 12  # that get a chart
 MAX_CURVES = 30
 
@@ -48,9 +49,9 @@ def plot_training(axes: Any, experiments: Sequence[Experiment], key: str) -> Non
 
 
 def dot_opacity(logged: Sequence[Curve]) -> float:
-    """Fainter as they get more, so that they never hide a line or a band."""
+    """Fainter as they get more, so that lines and bands show through."""
     dots = sum(map(len, logged))
-    return max(0.01, 0.3 * 100 / max(dots, 100))
+    return max(0.04, 0.3 * 100 / max(dots, 100))
 
 
 def validation_chart(runs: Sequence[Run]) -> str:
@@ -60,7 +61,7 @@ def validation_chart(runs: Sequence[Run]) -> str:
         return "<p>No validation yet.</p>"
     tasks = all_tasks[:MAX_TASKS]
     experiments = by_experiment(runs)
-    columns = min(len(tasks), COLUMNS)
+    columns = min(len(tasks), TASK_COLUMNS)
     lines = math.ceil(len(tasks) / columns)
     figure, grid = new_figure(2 * lines, columns, height=3.8 * lines + legend_height(experiments))
     upper = grid[0::2]
@@ -88,6 +89,7 @@ def plot_checks(axes: Any, experiments: Sequence[Experiment], key: str, task: st
 
 def plot_seeds(axes: Any, seeds: Sequence[Curve], color: str, marker: str = "", steps: bool = False) -> None:
     """One run is a line. Several are a thin line each, their mean, and a band of one standard deviation each way."""
+    axes.locator_params(axis="x", integer=True, min_n_ticks=1)
     style = {"color": color, "marker": marker, "drawstyle": "steps-post" if steps else "default"}
     if len(seeds) == 1:
         plot_curve(axes, seeds[0], markersize=4, **style)
