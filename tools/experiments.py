@@ -280,7 +280,7 @@ def is_recipe(content: str) -> bool:
         return False
     match recipe:
         case {"settings": [str(), *_, None | int(), str()], **paths}:
-            return all(kind(name) in benchmarks.LOADERS and isinstance(paths[name], list) for name in paths)
+            return all(kind(str(name)) in benchmarks.LOADERS and isinstance(paths[name], list) for name in paths)
     return False
 
 
