@@ -1,7 +1,6 @@
 """Raw triplets, wherever they are, as shards that can be opened one at a time. No torch."""
 
 import hashlib
-import json
 import math
 import re
 import shutil
@@ -12,7 +11,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from internals.records import read_records
+from internals.data_files import read_entries
 from internals.rows import parse_row
 from tasks import Triplet
 
@@ -40,7 +39,7 @@ def find_shards(source: str, images: Path | None = None, keep_downloads: bool = 
     """The shards of a hub data set, a list of rows, a tar or a folder."""
     path = Path(source).expanduser()
     if not path.exists():
-        names_a_file = source.endswith((*TAR_ENDINGS, ".json", ".jsonl"))
+        names_a_file = source.endswith((*TAR_ENDINGS, ".json", ".jsonl", ".csv", ".parquet"))
         if names_a_file or not HUB_NAME.fullmatch(source):
             raise ValueError(f"{source} does not exist: give a tar, a folder, a JSON or JSONL file, or a hub data set")
         shards = hub_shards(source, keep_downloads)
@@ -63,6 +62,8 @@ def entry(record: Any, folder: Path, source: str) -> Entry:
         return f"{source}: {error}"
     if not isinstance(row, Triplet):
         return f"{source}: a question, not a triplet"
+    if any(isinstance(image, bytes) for image in row.images):
+        return f"{source}: its images are embedded, and the filter copies files; save them, and give their paths"
     return row
 
 
@@ -225,7 +226,7 @@ def first_line(error: Exception) -> str:
 
 
 def list_shards(file: Path, images: Path | None) -> list[Shard]:
-    """Our JSONL, or the authors' {id: {"shard", "pos cap", "neg cap"}}. A shard takes every k-th row."""
+    """A data file of triplets, or the authors' {id: {"shard", "pos cap", "neg cap"}}. A shard takes every k-th row."""
     folder = images or file.absolute().parent
     entries = list_entries(file, folder)
     count = math.ceil(len(entries) / ROWS_PER_SHARD)
@@ -256,43 +257,8 @@ def list_version(entries: Sequence[Entry]) -> str:
 
 
 def list_entries(file: Path, folder: Path) -> list[Entry]:
-    listing = authors_listing(file)
-    entries = []
-    if listing is None:
-        for source, record in read_records(file):
-            entries.append(entry(record, folder, source))
-    else:
-        for key, fields in listing.items():
-            record = authors_record(key, fields, folder)
-            entries.append(entry(record, folder, f"{file}: {key}"))
+    """A bad row is counted and skipped, but a file with no good one is refused."""
+    entries = [entry(record, folder, source) for source, record in read_entries(file)]
+    if entries and not any(isinstance(each, Triplet) for each in entries):
+        raise ValueError(f"{file} holds no triplets. {entries[0]}")
     return entries
-
-
-def authors_listing(file: Path) -> dict[str, dict[str, Any]] | None:
-    """The file's content, if it is in the authors' format."""
-    if file.suffix != ".json":
-        return None
-    try:
-        listing = json.loads(file.read_bytes())
-    except ValueError:
-        return None  # read_records says where
-    if not isinstance(listing, dict):
-        return None
-    if not all(isinstance(fields, dict) for fields in listing.values()):
-        return None
-    return listing
-
-
-def authors_record(key: str, fields: dict[str, Any], folder: Path) -> dict[str, Any]:
-    """One of the authors' rows in our format. The images of shard 5 are in shard-5/, or else in 5/."""
-    shard = str(fields.get("shard", ""))
-    subfolder = f"shard-{shard}"
-    if not (folder / subfolder).is_dir():
-        subfolder = shard or "."
-    return {
-        "id": key,
-        "image": f"{subfolder}/{key}.image",
-        "neg_image": f"{subfolder}/{key}.neg_image",
-        "caption": fields.get("pos cap"),
-        "neg_caption": fields.get("neg cap"),
-    }

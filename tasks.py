@@ -6,8 +6,9 @@ citm     compositional image-text matching: does the caption fit the image?
 """
 
 import random
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, TypeVar
 
 from PIL import Image
 
@@ -31,6 +32,8 @@ class Triplet:
     neg_image: ImageFile
     neg_caption: str
     source: str = ""  # file and line, for messages
+    instruction: str = THINK
+    columns: Mapping[str, Any] = field(default_factory=dict, compare=False, repr=False)  # as in the file, for --reward
 
     @property
     def images(self) -> list[ImageFile]:
@@ -38,7 +41,13 @@ class Triplet:
 
     def flipped(self) -> "Triplet":
         """The same two pairs, with the other one as the positive."""
-        return Triplet(self.id, self.neg_image, self.neg_caption, self.image, self.caption, self.source)
+        return replace(
+            self, image=self.neg_image, caption=self.neg_caption, neg_image=self.image, neg_caption=self.caption
+        )
+
+
+class System(str):
+    """A text for the chat's system turn, and not the user's."""
 
 
 @dataclass(frozen=True)
@@ -49,6 +58,14 @@ class Question:
     answer: str
     choices: tuple[str, ...] = ()  # the answers it could have had
     source: str = ""
+    other_answers: tuple[str, ...] = ()  # that are right as well
+    system: str = ""
+    instruction: str = THINK
+    columns: Mapping[str, Any] = field(default_factory=dict, compare=False, repr=False)
+
+    @property
+    def answers(self) -> tuple[str, ...]:
+        return (self.answer, *self.other_answers)
 
     @property
     def images(self) -> list[ImageFile]:
@@ -62,13 +79,21 @@ class Question:
         """What the model is shown, with or without the instruction to think in tags."""
         content = [part if isinstance(part, str) else load_image(part) for part in self.parts]
         if think and isinstance(content[-1], str):
-            content[-1] += THINK
-        elif think:
-            content.append(THINK)
-        return content
+            content[-1] += self.instruction
+        elif think and self.instruction:
+            content.append(self.instruction)
+        return [System(self.system), *content] if self.system else content
 
 
 Row = Triplet | Question  # an entry of a data file
+AnyRow = TypeVar("AnyRow", bound=Row)
+
+
+def with_instruction(row: AnyRow, instruction: str | None) -> AnyRow:
+    """The row with --instruction, on a line of its own, in place of THINK. None keeps THINK, and "" leaves it out."""
+    if instruction is None:
+        return row
+    return replace(row, instruction=f"\n{instruction}" if instruction else "")
 
 
 def make_question(triplet: Triplet, task: str, swap: bool) -> Question:
@@ -103,7 +128,8 @@ def make_question(triplet: Triplet, task: str, swap: bool) -> Question:
     else:
         raise ValueError(f"there is no task {task!r} for triplets")
     answer = choices[1] if swap else choices[0]
-    return Question(triplet.id, task, parts, answer, choices, triplet.source)
+    question = Question(triplet.id, task, parts, answer, choices, triplet.source, instruction=triplet.instruction)
+    return replace(question, columns={**triplet.columns, "task": task, "prompt": question.text, "answer": answer})
 
 
 def training_questions(triplet: Triplet, task: str, number: int, rng: random.Random, mirror: bool) -> list[Question]:

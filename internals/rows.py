@@ -1,73 +1,180 @@
-"""One record of a data file as a triplet or a question. docs/data.md has the formats."""
+"""One record of a data file as a triplet or a question. docs/data.md has the layouts."""
 
 import re
-import unicodedata
+import zlib
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from tasks import Question, Row, Triplet
+from internals import chats
+from internals.cells import MAX_CHARACTERS, clean_text, read_answers, read_image  # noqa: F401
+from internals.chats import MARKER, Chat
+from internals.columns import IMAGE_ENDINGS, QUESTION, Columns, Record, is_blank, is_plain_question, quoted
+from internals.images import ImageFile
+from tasks import Question, Row, Triplet, make_question
 
-MAX_CHARACTERS = 50_000
 TRIPLET_KEYS = ("image", "caption", "neg_image", "neg_caption")
-QUESTION_KEYS = ("images", "prompt", "answer")
-TAG = re.compile(r"</?(think|answer)>")
 
 
-def parse_row(record: Any, folder: Path, source: str) -> Row:
+def parse_row(record: Any, folder: Path, source: str, needs_answer: bool = True) -> Row:
     """One record as a triplet or a question, or a ValueError that says what to mend."""
     if isinstance(record, ValueError):
         raise record
     if not isinstance(record, dict):
-        raise ValueError("expected a JSON object, {...}")
-    is_question = "neg_caption" not in record and any(key in record for key in QUESTION_KEYS)
-    keys = QUESTION_KEYS if is_question else TRIPLET_KEYS
-    missing = [key for key in keys if record.get(key) is None]
-    if missing:
-        raise ValueError(f"missing {', '.join(missing)}; a row needs {', '.join(keys)}")
+        raise ValueError("expected a JSON object, {...}, with a name for each value")
+    columns = Columns(record)
     line_number = re.split(r"[: ]", source)[-1]
-    name = str(record.get("id") or line_number)
-    if is_question:
-        return parse_question(record, folder, name, source)
-    return parse_triplet(record, folder, name, source)
+    name = str(label(columns.get("id"), line_number))
+    if columns.kind == "questions":
+        return parse_question(columns, folder, name, source, needs_answer)
+    if columns.kind == "choices between two captions":
+        return parse_caption_choice(columns, folder, name, source)
+    values = columns.values
+    if columns.kind == "the authors' triplets":
+        values = values | authors_images(name, values.get("shard", ""), folder)
+    return replace(parse_triplet(values, folder, name, source), columns=record)
 
 
-def parse_question(record: dict[str, Any], folder: Path, name: str, source: str) -> Question:
-    listed = record["images"]
-    if not isinstance(listed, list):
-        listed = [listed]
-    images = [image_path("images", image, folder) for image in listed]
-    prompt = clean_text("prompt", record["prompt"])
-    answer = clean_text("answer", record["answer"])
-    if TAG.search(answer):
-        raise ValueError('"answer" holds a <think> or <answer> tag; give the bare answer')
-    task = clean_text("task", record.get("task") or "default")
-    return Question(name, task, (*images, prompt), answer, source=source)
+def label(value: Any, default: str) -> Any:
+    """An id or a task, which may be the number 0."""
+    return value if value or type(value) is int else default
 
 
-def parse_triplet(record: dict[str, Any], folder: Path, name: str, source: str) -> Triplet:
-    caption = clean_text("caption", record["caption"])
-    neg_caption = clean_text("neg_caption", record["neg_caption"])
+# Triplets
+
+
+def parse_triplet(values: Record, folder: Path, name: str, source: str) -> Triplet:
+    missing = [key for key in TRIPLET_KEYS if values.get(key) is None]
+    if missing:
+        raise ValueError(f"missing {', '.join(missing)}; a triplet needs {', '.join(TRIPLET_KEYS)}")
+    caption = clean_text("caption", values["caption"])
+    neg_caption = clean_text("neg_caption", values["neg_caption"])
     if caption.casefold().split() == neg_caption.casefold().split():
         raise ValueError("the two captions are equal; change one or drop the row")
-    image = image_path("image", record["image"], folder)
-    neg_image = image_path("neg_image", record["neg_image"], folder)
+    image = read_image("image", values["image"], folder)
+    neg_image = read_image("neg_image", values["neg_image"], folder)
     return Triplet(name, image, caption, neg_image, neg_caption, source)
 
 
-def clean_text(key: str, value: Any) -> str:
-    text = str(value)
-    if not isinstance(value, str | bool) or not text.strip():
-        raise ValueError(f'"{key}" is empty or not text; give it a string or a number')
-    if len(text) > MAX_CHARACTERS:
-        raise ValueError(f'"{key}" has {len(text):,} characters; shorten it to {MAX_CHARACTERS:,}')
-    text.encode()  # half of a surrogate pair raises here, not in the tokenizer
-    return unicodedata.normalize("NFC", text).strip()
+def authors_images(key: str, shard: object, folder: Path) -> dict[str, str]:
+    """The images of shard 5 are in shard-5/, or else in 5/."""
+    subfolder = f"shard-{shard}"
+    if not (folder / subfolder).is_dir():
+        subfolder = str(shard) or "."
+    return {"image": f"{subfolder}/{key}.image", "neg_image": f"{subfolder}/{key}.neg_image"}
 
 
-def image_path(key: str, value: Any, folder: Path) -> Path:
-    """Backslashes are read as separators, unless a file has the very name that was typed."""
-    cleaned = folder / clean_text(key, value).replace("\\", "/")
-    as_typed = folder / str(value)
-    if not cleaned.exists() and as_typed.exists():
-        return as_typed
-    return cleaned
+def parse_caption_choice(columns: Columns, folder: Path, name: str, source: str) -> Question:
+    """SugarCrepe's row has no second image, so of the three tasks it serves only vg-tcr."""
+    values = columns.values | {"neg_image": columns.get("image")}  # which vg-tcr does not show
+    triplet = replace(parse_triplet(values, folder, name, source), columns=columns.record)
+    swap = zlib.crc32(triplet.neg_caption.encode()) % 2 == 1  # as good as random, and the same in every run
+    return make_question(triplet, "vg-tcr", swap)
+
+
+# Questions
+
+
+def parse_question(columns: Columns, folder: Path, name: str, source: str, needs_answer: bool) -> Question:
+    if "prompt" not in columns.names:
+        raise ValueError(no_prompt(columns.record))
+    value = columns.values["prompt"]
+    if value and isinstance(value, dict | list) and not chats.is_chat(value):
+        mend = 'give one text or a chat; if the file is saved by column, save it by row (orient="records")'
+        raise ValueError(f'"{columns.names["prompt"]}" holds several values; {mend}')
+    chat = chats.read_chat(value) if chats.is_chat(value) else Chat(value)
+    prompt = clean_text(columns.names["prompt"], chat.prompt)
+    images = question_images(columns, chat, folder)
+    answer, *other_answers = question_answers(columns, chat, needs_answer)
+    return Question(
+        id=name,
+        task=clean_text("task", label(columns.get("task"), "default")),
+        parts=place_images(prompt, images, strict=not is_plain_question(columns.record)),
+        answer=answer,
+        source=source,
+        other_answers=tuple(other_answers),
+        system=system_text(columns, chat),
+        columns=columns.record,
+    )
+
+
+def no_prompt(record: Record) -> str:
+    """What a record that is no row seems to be, and what to change."""
+    lists = [name for name, value in record.items() if chats.is_chat(value)]
+    if lists:
+        return f"this object is not a row, but holds a list under {quoted(lists)}; save only the list of rows"
+    wanted = f"a question needs one named {' or '.join(QUESTION['prompt'])}, and a triplet {', '.join(TRIPLET_KEYS)}"
+    return f"the filled columns are {quoted(name for name in record if record[name] is not None) or 'none'}; {wanted}"
+
+
+def question_images(columns: Columns, chat: Chat, folder: Path) -> list[ImageFile]:
+    cell = columns.get("images")
+    if cell is None and not chat.images:
+        refuse_unread_images(columns)
+        return []
+    listed = chat.images if cell is None else cell
+    if not isinstance(listed, list):
+        listed = [listed]
+    return [read_image(columns.names.get("images", "images"), image, folder) for image in listed or chat.images]
+
+
+def refuse_unread_images(columns: Columns) -> None:
+    """A question may have no image. But one whose image is in a column of another name must not be asked blind."""
+    for name in columns.others():
+        cell = columns.record[name]
+        first = cell[0] if isinstance(cell, list) and cell else cell
+        is_embedded = isinstance(first, bytes) or (isinstance(first, dict) and "bytes" in first)
+        is_named = isinstance(first, str) and first.lower().endswith(IMAGE_ENDINGS)
+        if is_embedded or is_named:
+            raise ValueError(f'"{name}" seems to hold an image, and is not read as one; name that column "images"')
+        if name.lower() in ("video", "videos") and cell:
+            raise ValueError(f'"{name}" holds a video, and cr3 reads only images; give its frames as "images"')
+
+
+def question_answers(columns: Columns, chat: Chat, needs_answer: bool) -> list[str]:
+    """With a reward of the user's own, a row may have no answer that can be read. It is then ""."""
+    role = "answer" if "answer" in columns.names else "prompt"
+    value = columns.values.get("answer", chat.reply)
+    try:
+        if value is None:
+            wanted = " or ".join(QUESTION["answer"])
+            raise ValueError(f"missing answer among {quoted(columns.record)}; name it {wanted}, or give --reward")
+        return read_answers(columns.names[role], value)
+    except ValueError:
+        if needs_answer:
+            raise
+        return [""]
+
+
+def system_text(columns: Columns, chat: Chat) -> str:
+    """The chat's own, or else the column's."""
+    value = columns.get("system") if is_blank(chat.system) else chat.system
+    if value is None or (is_plain_question(columns.record) and not isinstance(value, str)):
+        return ""
+    return clean_text("system", value)
+
+
+def place_images(prompt: str, images: Sequence[ImageFile], strict: bool) -> tuple[str | ImageFile, ...]:
+    """Each image at its marker, or all before a prompt with none. Unless `strict`, markers that do not fit are text.
+
+    >>> place_images("Is <image> in <image>?", [b"cat", b"room"], strict=True)
+    ('Is ', b'cat', ' in ', b'room', '?')
+    """
+    markers = prompt.count(MARKER)
+    if markers and markers != len(images) and strict:
+        raise ValueError(f"the prompt places {markers} image(s), and the row has {len(images)}; mark each, or none")
+    if markers != len(images):
+        return (*images, prompt)
+    first, *texts = prompt.split(MARKER)
+    parts: list[str | ImageFile] = [first]
+    for image, text in zip(images, texts, strict=True):
+        parts += [image, text]
+    return tuple(part for part in parts if part != "")
+
+
+def without_markers_and_system(row: Row) -> Row:
+    """The row as release 0.1 read it. To that release a marker was text, and "system" a column of no meaning."""
+    if isinstance(row, Triplet) or not is_plain_question(row.columns):
+        return row
+    return replace(row, parts=(*row.images, clean_text("prompt", row.columns["prompt"])), system="")
