@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import sys
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -130,7 +131,8 @@ def describe(path: Path, rows: Sequence[Row]) -> str:
     if unplaced:
         problem = f"{len(unplaced)} prompt(s), such as {unplaced[0]}, do not have one {MARKER} for each image"
         lines.append(f"warning: {problem}, so their markers stay text and their images come first")
-    return "\n".join(lines)
+    encoding = getattr(sys.stdout, "encoding", None) or "utf-8"  # a terminal may not show all that a file holds
+    return "\n".join(lines).encode(encoding, "backslashreplace").decode(encoding)
 
 
 def fingerprint(rows: Sequence[Row], digests: Mapping[ImageFile, str], own_columns: bool = False) -> str:
