@@ -25,6 +25,7 @@ LAYOUTS: dict[str, Mapping[str, tuple[str, ...]]] = {
 }
 KNOWN = {name.split(".")[0] for layout in LAYOUTS.values() for names in layout.values() for name in names}
 IMAGE_ENDINGS = (".png", ".jpg", ".jpeg", ".webp", ".gif", ".bmp", ".tif", ".tiff")
+MADE = ("task", "prompt", "answer")  # what tasks.make_question() adds to a record
 NAMES_SHOWN = 12
 
 Record = Mapping[str, Any]
@@ -92,7 +93,8 @@ class Columns:
             )
         elif self.kind == "questions" and "images" not in self.names:
             said.append("no images")
-        unused = f"; not shown to the model: {quoted(self.others())}" if self.others() else ""
+        others = [name for name in self.others() if name not in MADE or self.kind == "questions"]
+        unused = f"; not shown to the model: {quoted(others)}" if others else ""
         return f"{self.kind}: {', '.join(said)}{unused}"
 
 

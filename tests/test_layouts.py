@@ -159,7 +159,9 @@ def test_objects_of_rows(folder):
     rows, _ = tasks.read_data(folder / "sugar.json")
     assert all(f"{row.answer}. true {row.id}\n" in row.text and row.images == [folder / "0.png"] for row in rows)
     assert 12 <= sum(row.answer == "A" for row in rows) <= 28
-    assert '40 rows as choices between two captions: "filename" as image' in data.describe(folder, rows)
+    assert '"filename" as image, "caption" as caption, "negative_caption" as neg_caption\n' in data.describe(
+        folder, rows
+    )
 
     (folder / "authors.json").write_text(json.dumps({"7": {"shard": 5, "pos cap": "a", "neg cap": "b"}}))
     with pytest.raises(ValueError, match="cr3 filter --source"):
