@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING
 from PIL import Image
 
 import rewards
-from tasks import Question, Triplet, make_question
+from tasks import Question, Triplet, make_question, with_instruction
 
 # Whatever needs torch is imported where it is used, so that --help and a wrong path need not wait for it.
 if TYPE_CHECKING:
@@ -31,8 +31,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     if question is None:
         parser.error("give one image with one or two captions, two images with one caption, or images with --prompt")
     try:
-        content = question.content(think=True)
+        question.content(think=True)  # refuses a bad image before the model loads
         policy = load_model(args.model)
+        content = with_instruction(question, policy.processor.instruction).content(think=True)
     except (ValueError, OSError) as error:
         sys.exit(f"error: {error}")
 

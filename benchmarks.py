@@ -17,7 +17,8 @@ from typing import Any
 from internals.benchmark_files import Record, convert, find, image_finder, read_parquet, read_table
 from internals.data import read_data
 from internals.images import ImageFile
-from internals.records import read_records
+from internals.own_questions import own_questions
+from internals.records import parse_json, read_records
 from internals.vlmevalkit import TSV_FILES, listed, vlmevalkit, vlmevalkit_item  # noqa: F401
 from scoring import YES_NO, Item
 from tasks import Question, Triplet, make_question
@@ -29,6 +30,7 @@ WHERE = {
     "cola": "github.com/arijitray1993/COLA. The folder holds COLA_multiobjects_matching_benchmark.json, "
     "and in images/ the files that its URLs name",
     "triplets": "filter_data.py or scenes.py. The folder holds triplets.jsonl and its images",
+    "questions": "a file of your own, such as train.py's --val-data",
     "vsr": "github.com/cambridgeltl/visual-spatial-reasoning. The folder holds random/test.jsonl, "
     "and COCO's train2017/ and val2017/ or one images/",
     "tallyqa": "github.com/manoja328/TallyQA_dataset. The folder holds test.json, "
@@ -200,6 +202,7 @@ LOADERS: dict[str, Callable[[Path], list[Item]]] = {
     "winoground": winoground,
     "cola": cola,
     "triplets": triplets,
+    "questions": own_questions,
     "vsr": vsr,
     "tallyqa": tallyqa,
 }
@@ -257,7 +260,7 @@ def read_predictions(name: str, file: Path) -> tuple[list[Item], list[str]]:
         if "scoring" not in row:
             return [vlmevalkit_item(name, row, [])]
         question = Question(row["index"], name, (row["question"],), row["answer"])
-        scoring = json.loads(row["scoring"])
+        scoring = parse_json(row["scoring"])
         return [Item(question, **scoring)]
 
     items = convert(rows, to_items)

@@ -11,6 +11,7 @@ import argparse
 import json
 import sys
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from statistics import mean
@@ -20,7 +21,7 @@ import benchmarks
 import scoring
 from internals.evaluation_folder import claim_folder, key, sample_digest, saved_replies, write_json  # noqa: F401
 from scoring import Item
-from tasks import Question
+from tasks import Question, with_instruction
 
 # Whatever needs torch is imported where it is used, so that --help, --score and a missing file need not wait for it.
 if TYPE_CHECKING:
@@ -59,12 +60,15 @@ def ask_model(args: argparse.Namespace, results: Results) -> None:
     transformers.logging.disable_progress_bar()
     with fsdp.ranks() as device:
         processor = Processor(args.model, args.max_pixels)
+        if args.think and args.instruction is None:
+            args.instruction = processor.instruction
         fsdp.on_first_rank(lambda: claim_folder(args, processor.max_pixels))
         policy = load_policy(args.model, processor, freeze_vision=True)
         policy = fsdp.for_inference(policy, device, args.fp32)
         ask = partial(greedy_replies, policy, think=args.think, max_new_tokens=args.max_new_tokens)
 
         for name, items in loaded.items():
+            items = [replace(item, question=with_instruction(item.question, args.instruction)) for item in items]
             replies = collect_replies(ask, items, args.batch_size, args.out, title=name)
             if fsdp.rank() == 0:
                 benchmarks.write_predictions(args.out / f"{name}.tsv", items, replies)
@@ -162,6 +166,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     if len(set(names)) < len(names):
         parser.error("a name is given twice: label them, as in triplets-raw=A and triplets-filtered=B")
 
+    args.think = args.think or args.instruction is not None
     if args.max_new_tokens is None:
         args.max_new_tokens = 1024 if args.think else 128
     if args.model and not args.out:
@@ -189,6 +194,7 @@ def make_parser() -> argparse.ArgumentParser:
     add("--score", **paths, help="score a predictions file, ours or VLMEvalKit's, with no model")
     add("--out", type=Path, help="folder for predictions and results.json (default: under runs/eval; none for --score)")
     add("--think", action="store_true", help="ask for <think> and <answer> tags, as GRPO training does (default: off)")
+    add("--instruction", metavar="TEXT", help="--think, with this text after each prompt (default: as trained)")
     add("--bare-word", action="store_true", help="accept only the bare option, as the authors do (default: off)")
     add("--limit", **count, help="the first N questions, and the rest of their groups (default: all)")
     add("--batch-size", **count, default=32, help="questions at a time on a rank (default: 32)")

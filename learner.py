@@ -50,7 +50,7 @@ class Group:
             "id": self.question.id,
             "task": self.question.task,
             "question": self.question.text,
-            "images": [str(image) for image in self.question.images],
+            "images": [str(image) for image in self.question.images if not isinstance(image, bytes)],
             "answer": self.question.answer,
             "completions": self.texts,
             "rewards": [score["reward"] for score in self.scores],

@@ -15,7 +15,7 @@ import mixer
 import scenes
 import tasks
 from fsdp import say
-from internals import data, dealing, run_folder
+from internals import data, image_digests, own_reward, run_data, run_folder
 from policy import Processor
 from settings import Settings
 from tasks import Question, Row
@@ -40,30 +40,31 @@ def check_everything(settings: Settings, device: torch.device) -> Prepared:
     fsdp.on_first_rank(lambda: run_folder.check_folder(settings))
     if settings.tensorboard and not importlib.util.find_spec("tensorboard"):
         raise ValueError("--tensorboard needs a package: pip install tensorboard")
+    if settings.reward:
+        own_reward.check(settings.reward)
     processor = Processor(settings.model, settings.max_pixels)
+    if settings.instruction is None:
+        settings = replace(settings, instruction=processor.instruction)
 
     path = data_file(settings)
-    rows, digests = fsdp.on_first_rank(lambda: data.read_data(path))
-    mixer.first_mix(settings.mixing, tasks.task_names(rows))  # refuses an unknown task
-    if settings.mirror and isinstance(rows[0], Question):
+    read = run_data.read(path, settings)  # every rank
+    train_rows, val_rows = read.train_rows, read.val_rows
+    mixer.first_mix(settings.mixing, tasks.task_names(train_rows))  # refuses an unknown task
+    if settings.mirror and isinstance(train_rows[0], Question):
         raise ValueError(f"--mirror needs triplets, and {path} holds questions: leave it out")
-    train_rows, val_rows = dealing.split(rows, digests, settings.val_size, settings.seed)
-    line = f"{path}: {len(train_rows)} rows to train on, {len(val_rows)} held out"
-    if len(val_rows) < settings.val_size:
-        line += f" (too few rows, or too many shared images, for --val-size {settings.val_size})"
-    say(line)
 
     one_pass = math.ceil(len(train_rows) / settings.rows_a_step)
     settings = replace(settings, data=str(path), steps=settings.steps or one_pass, max_pixels=processor.max_pixels)
     settings = for_device(settings, device)
-    fingerprint = data.fingerprint(rows, digests)
+    fingerprint = read.fingerprints["data_fingerprint"]
     fsdp.on_first_rank(lambda: run_folder.check_folder(settings, fingerprint))
 
-    questions = tasks.all_questions(rows)
+    questions = tasks.all_questions(read.rows)
     check_lengths(questions, processor, settings.max_new_tokens)
     check_memory(questions, processor, settings, device)
     say(f"{settings.steps} steps on {fsdp.world_size()} x {device.type}, in {settings.dtype}, into {settings.folder}")
-    facts = {"data_fingerprint": fingerprint, "device": device.type, "ranks": fsdp.world_size()}
+    fsdp.on_first_rank(lambda: image_digests.save(settings.folder, read.known_images))
+    facts = {**read.fingerprints, "device": device.type, "ranks": fsdp.world_size()}
     return Prepared(settings, processor, train_rows, val_rows, facts)
 
 
@@ -73,7 +74,7 @@ def data_file(settings: Settings) -> Path:
         say("No --data and no data/triplets.jsonl, so this trains on drawn scenes. They are not the paper's data:")
         say("to get that, run `python filter_data.py` (installed: `cr3 filter`).")
         return fsdp.on_first_rank(lambda: scenes.write_scenes(settings.folder / "scenes"))
-    return path / "triplets.jsonl" if path.is_dir() else path
+    return data.data_file(path)
 
 
 def for_device(settings: Settings, device: torch.device) -> Settings:
@@ -95,7 +96,8 @@ def check_lengths(questions: Sequence[Question], processor: Processor, max_new_t
         raise ValueError(f"--max-new-tokens {max_new_tokens} leaves no room for a prompt in {processor.context} tokens")
     too_long = {}
     for question in questions:
-        text_tokens = len(question.text.encode()) + 256  # no more than its bytes, and the chat template's
+        text = question.system + question.text + question.instruction
+        text_tokens = len(text.encode()) + 256  # no more than its bytes, and the chat template's
         image_tokens = len(question.images) * (processor.image_tokens + 64)  # with the markers around them
         if text_tokens + image_tokens <= room:
             continue
@@ -112,7 +114,7 @@ def check_lengths(questions: Sequence[Question], processor: Processor, max_new_t
 
 def check_memory(questions: Sequence[Question], processor: Processor, settings: Settings, device: torch.device) -> None:
     def rough_length(question: Question) -> float:
-        return len(question.images) * processor.image_tokens + len(question.text) / 4
+        return len(question.images) * processor.image_tokens + len(question.system + question.text) / 4
 
     longest = max(questions, key=rough_length)
     prompt = processor.prompt(longest.content(think=True))

@@ -68,6 +68,10 @@ class Settings:
     overwrite: bool = flag(False, "delete the run in --out and start again", free=True)
     tensorboard: bool = flag(False, "also log to tensorboard/ in the run folder", free=True)
 
+    val_data: str | None = flag(None, "a file to validate on, in place of --val-size rows of --data", free=True)
+    reward: str | None = flag(None, "FILE:FUNCTION, called as FUNCTION(completion, row) (default: Eq. 3)")
+    instruction: str | None = flag(None, "follows each prompt (default: as --model was trained, else to think in tags)")
+
     def __post_init__(self) -> None:
         minimum = dict(MINIMUM)
         if self.method == "grpo":

@@ -24,6 +24,7 @@ def claim_folder(args: argparse.Namespace, max_pixels: int) -> None:
         "max_new_tokens": args.max_new_tokens,
         "max_pixels": max_pixels,
         "fp32": args.fp32 or None,  # None equals a missing entry
+        "instruction": getattr(args, "instruction", None),
         "model": digests or args.model,  # a hub name has no files here
     }
     file = args.out / "evaluation.json"
@@ -57,7 +58,7 @@ def write_json(file: Path, value: object) -> None:
 def key(item: Item) -> str:
     """Names a question by what it shows, so that a reply is never reused for other data."""
     digest = hashlib.sha256()
-    for part in (item.question.id, *item.question.parts):
+    for part in (item.question.id, item.question.system, *item.question.parts):
         if isinstance(part, Path):
             digest.update(part.read_bytes())
         elif isinstance(part, str):

@@ -11,6 +11,7 @@ from torch import Tensor
 from internals import families
 from internals.images import digest_pixels
 from internals.loading import load_config
+from tasks import System
 
 DEFAULT_MAX_PIXELS = 512 * 512
 REPLY_TAGS = {"<think>", "</think>", "<answer>", "</answer>"}  # some tokenizers add these, but they control nothing
@@ -58,6 +59,7 @@ class Processor:
         self.context: int = self.config.text_config.max_position_embeddings
         trained_on = getattr(self.config, "cr3_max_pixels", DEFAULT_MAX_PIXELS)  # set in an export of train.py
         self.max_pixels: int = max_pixels or trained_on
+        self.instruction: str | None = getattr(self.config, "cr3_instruction", None)  # an export's --instruction
         self.image_tokens = families.bound_images(self.stock, self.config, self.max_pixels)
         added = set(self.tokenizer.get_added_vocab()) - REPLY_TAGS
         self.control_tokens = sorted(token for token in added if len(token.strip()) > 1)
@@ -67,16 +69,20 @@ class Processor:
         return families.BY_MODEL_TYPE[self.config.model_type]
 
     def prompt(self, parts: Sequence[str | Image.Image]) -> Prompt:
-        """One user turn, with text and images in the order given."""
+        """One user turn, with text and images in the order given. A System text gets a turn of its own, before it."""
+        turns = []
         content = []
         pictures = []
         for part in parts:
-            if isinstance(part, str):
+            if isinstance(part, System):
+                turns.append({"role": "system", "content": [{"type": "text", "text": self.escape(part)}]})
+            elif isinstance(part, str):
                 content.append({"type": "text", "text": self.escape(part)})
             else:
                 content.append({"type": "image"})
                 pictures.append(self.picture(part))
-        text = self.stock.apply_chat_template([{"role": "user", "content": content}], add_generation_prompt=True)
+        turns.append({"role": "user", "content": content})
+        text = self.stock.apply_chat_template(turns, add_generation_prompt=True)
 
         ids: list[int] = []
         waiting = iter(pictures)

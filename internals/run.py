@@ -83,6 +83,8 @@ class Run:
             return False
         folder = self.settings.folder / "model"
         policy = self.learner.policy
+        if self.settings.instruction is not None:
+            policy.model.config.cr3_instruction = self.settings.instruction  # so that it is asked as it was trained
         checkpoint.export(folder, policy.model, policy.processor.stock, lora.merge)
         self.log.close(table=True)
         say(f"\nThe trained model is in {folder}")

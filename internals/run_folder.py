@@ -26,6 +26,7 @@ def check_folder(settings: Settings, fingerprint: str | None = None) -> None:
     if settings.overwrite:
         refuse_to_delete(settings.model, folder)
         refuse_to_delete(settings.data, folder)
+        refuse_to_delete(settings.val_data, folder)
         return
     if not settings.resume:
         raise ValueError(f"{folder} already holds a run: add --resume or --overwrite, or choose another --out")

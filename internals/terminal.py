@@ -53,7 +53,7 @@ def print_before_and_after(first: Metrics, last: Metrics) -> None:
     title = "held-out accuracy"
     lines = [(task, accuracy, last["val"][task]) for task, accuracy in first["val"].items()]
     lines.append(("average", mean(first["val"].values()), mean(last["val"].values())))
-    if "val_format" in first:
+    if "val_format" in first and "val_format" in last:
         lines.append(("format reward", first["val_format"], last["val_format"]))
     width = max(len(title), *(len(name) for name, _, _ in lines))
     print(f"\n{title:{width}}  before   after")

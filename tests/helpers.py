@@ -124,8 +124,9 @@ def weights(folder):
     return load_file(Path(folder) / "model.safetensors")
 
 
-def assert_same_run(one, other):
-    assert history(one) == history(other) and lines(one / "samples.jsonl") == lines(other / "samples.jsonl")
+def assert_same_run(one, other, apart_from=()):
+    first, second = ([{k: line[k] for k in line if k not in apart_from} for line in history(r)] for r in (one, other))
+    assert first == second and lines(one / "samples.jsonl") == lines(other / "samples.jsonl")
     torch.testing.assert_close(weights(one / "model"), weights(other / "model"), rtol=0, atol=0)
 
 

@@ -189,7 +189,7 @@ def test_vlmevalkit_files(tmp_path):
     assert scoring.score("mmmu", items, ["B", "About 3.43."]).items() >= {"score": 100, "dev": 0}.items()
 
 
-@pytest.mark.parametrize("name", benchmarks.LOADERS)
+@pytest.mark.parametrize("name", [name for name in benchmarks.LOADERS if name != "questions"])
 def test_a_missing_data_set_says_where_to_get_it(name, tmp_path):
     with pytest.raises(SystemExit, match="Get the data from .* holds"):
         evaluate.main(["--model", "unused", "--benchmark", f"{name}={tmp_path}"])

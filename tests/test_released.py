@@ -85,4 +85,4 @@ def test_a_run_is_the_releases_bit_for_bit_and_the_releases_resumes(
     shutil.copytree(tmp_path / "theirs", tmp_path / "resumed", ignore=shutil.ignore_patterns("model", "step-[4-9]"))
     for name in ("ours", "resumed"):
         run_ranks(count, train_with_random_reward, argv(name))
-        assert_same_run(tmp_path / "theirs", tmp_path / name)
+        assert_same_run(tmp_path / "theirs", tmp_path / name, apart_from=["kl"])  # which the release did not log
