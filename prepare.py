@@ -96,7 +96,7 @@ def check_lengths(questions: Sequence[Question], processor: Processor, max_new_t
         raise ValueError(f"--max-new-tokens {max_new_tokens} leaves no room for a prompt in {processor.context} tokens")
     too_long = {}
     for question in questions:
-        text = question.system + question.text + question.instruction
+        text = question.system + question.text + (question.instruction or tasks.THINK)
         text_tokens = len(text.encode()) + 256  # no more than its bytes, and the chat template's
         image_tokens = len(question.images) * (processor.image_tokens + 64)  # with the markers around them
         if text_tokens + image_tokens <= room:

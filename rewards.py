@@ -39,6 +39,8 @@ def format_reward(completion: str) -> float:
 def score(completion: str, answer: str, format_weight: float = 1.0) -> dict[str, float]:
     """Eq. 3, as "reward", and its terms. `format_weight` is λ. Training logs the mean of every entry.
 
+    If you add a term: Eq. 1 scales each group to a deviation of 1, so where the rest tie, a tiny term acts in full.
+
     >>> score("<think>Hm.</think><answer>No</answer>", "Yes", format_weight=0.5)
     {'accuracy': 0.0, 'format': 1.0, 'reward': 0.5}
     """

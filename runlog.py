@@ -111,7 +111,7 @@ def gap_to_sampler(batch: Sequence[Sample], logp: Tensor) -> float:
 
 
 def clipped_tokens(batch: Sequence[Sample], logp: Tensor, old_logp: Tensor, clip: float) -> int:
-    """Those whose gradient the clip has cut: their ratio has moved more than ε the way that the advantage pulls."""
+    """Those whose ratio has moved more than ε the way that the advantage pulls, where Eq. 2's clip cuts a gradient."""
     advantages, _, _ = as_tensors(batch, logp.device)
     direction = advantages.sign().reshape(len(batch), -1)
     ratio = (logp - old_logp).exp()

@@ -38,7 +38,7 @@ class Settings:
     max_new_tokens: int = flag(1024, "the longest completion")
     temperature: float = flag(1.0, "of sampling, and so of the log-probs that are trained")
     lr: float = flag(1e-6, "learning rate, which falls linearly to 0")
-    clip: float = flag(0.2, "epsilon of Eq. 2")
+    clip: float = flag(0.2, "epsilon of Eq. 2; it acts only with --updates-per-rollout above 1")
     max_grad_norm: float = flag(1.0, "gradients are clipped to this norm")
     beta: float = flag(0.0, "weight of the KL term of Eq. 2")
     format_weight: float = flag(1.0, "lambda of Eq. 3")

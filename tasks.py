@@ -15,6 +15,7 @@ from PIL import Image
 from internals import lazy
 from internals.images import ImageFile, load_image
 
+# To add a task, name it here and give it a branch in make_question().
 TASKS = ("tg-vcr", "vg-tcr", "citm")
 THINK = (  # the format prompt of section 3.1
     "\nFirst output the thinking process in <think> </think> tags"
@@ -32,7 +33,7 @@ class Triplet:
     neg_image: ImageFile
     neg_caption: str
     source: str = ""  # file and line, for messages
-    instruction: str = THINK
+    instruction: str | None = None  # in place of THINK
     columns: Mapping[str, Any] = field(default_factory=dict, compare=False, repr=False)  # as in the file, for --reward
 
     @property
@@ -60,7 +61,7 @@ class Question:
     source: str = ""
     other_answers: tuple[str, ...] = ()  # that are right as well
     system: str = ""
-    instruction: str = THINK
+    instruction: str | None = None  # in place of THINK
     columns: Mapping[str, Any] = field(default_factory=dict, compare=False, repr=False)
 
     @property
@@ -78,10 +79,11 @@ class Question:
     def content(self, think: bool) -> list[str | Image.Image]:
         """What the model is shown, with or without the instruction to think in tags."""
         content = [part if isinstance(part, str) else load_image(part) for part in self.parts]
+        instruction = THINK if self.instruction is None else self.instruction
         if think and isinstance(content[-1], str):
-            content[-1] += self.instruction
-        elif think and self.instruction:
-            content.append(self.instruction)
+            content[-1] += instruction
+        elif think and instruction:
+            content.append(instruction)
         return [System(self.system), *content] if self.system else content
 
 
@@ -171,7 +173,7 @@ def task_names(rows: Sequence[Row]) -> list[str]:
     return sorted(named) or list(TASKS)
 
 
-# Also public here: reading rows from a file, splitting them, and dealing them out.
+# Nothing below is the algorithm. These released names live in internals/: reading rows, splitting and dealing them.
 Picture = ImageFile
 lazy.export(
     globals(),

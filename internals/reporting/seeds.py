@@ -26,6 +26,8 @@ def recipe(config: Record) -> Record:
     ignored = {"seed", *INCIDENTAL}
     if "data_fingerprint" in entries:  # which stands for the data, wherever its file is
         ignored.add("data")
+    if "val_fingerprint" in entries:
+        ignored.add("val_data")
     if isinstance(entries.get("model"), str):
         entries["model"] = os.path.normpath(entries["model"])
     return {name: value for name, value in entries.items() if name not in ignored and value is not None}
