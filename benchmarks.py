@@ -4,21 +4,21 @@ A loader finds its file and says how one row becomes items. To add a benchmark, 
 and WHERE. The six benchmarks that come as VLMEvalKit's files are in internals/vlmevalkit.py.
 """
 
-import csv
-import json
 import re
-import zipfile
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from internals.benchmark_files import Record, convert, find, image_finder, read_parquet, read_table
+from internals.benchmark_files import convert, find, image_finder, read_json_rows, read_parquet, read_zipped
+from internals.cells import is_true, listed, option_key, text_cell, whole_number  # noqa: F401
+from internals.completeness import check_complete, check_no_repeats
 from internals.data import read_data
 from internals.images import ImageFile
-from internals.records import read_records
-from internals.vlmevalkit import TSV_FILES, listed, vlmevalkit, vlmevalkit_item  # noqa: F401
+from internals.predictions import read_predictions, write_predictions  # noqa: F401
+from internals.tables import Record, read_table
+from internals.vlmevalkit import TSV_FILES, vlmevalkit, vlmevalkit_item  # noqa: F401
 from scoring import YES_NO, Item
 from tasks import Question, Triplet, make_question
 
@@ -76,31 +76,31 @@ def winoground(path: Path) -> list[Item]:
     archive = file.parent / "images.zip"
 
     def image_file(cell: Any) -> ImageFile:
-        if isinstance(cell, dict):
+        if isinstance(cell, dict) and isinstance(cell["bytes"], bytes):
             return cell["bytes"]
-        image = locate(cell.removesuffix(".png") + ".png")
+        image = locate(text_cell("image", cell).removesuffix(".png") + ".png")
         if not image.exists() and archive.exists():
-            with zipfile.ZipFile(archive) as images:
-                return images.read(f"images/{image.name}")
+            return read_zipped(archive, f"images/{image.name}")
         return image
 
     def to_items(row: Record, number: str) -> list[Item]:
         triplet = Triplet(
             id=number,
             image=image_file(row["image_0"]),
-            caption=row["caption_0"],
+            caption=text_cell("caption_0", row["caption_0"]),
             neg_image=image_file(row["image_1"]),
-            neg_caption=row["caption_1"],
+            neg_caption=text_cell("caption_1", row["caption_1"]),
         )
         return four_questions(triplet, number)
 
-    if file.suffix == ".parquet":
-        return convert(read_parquet(file), to_items)
-    parquet_files = sorted(file.parent.glob("*.parquet"))
+    parquet_files = [file] if file.suffix == ".parquet" else sorted(file.parent.glob("*.parquet"))
     has_images = archive.exists() or (file.parent / "images").is_dir()
-    if parquet_files and not has_images:
-        return convert(read_parquet(parquet_files[0]), to_items)
-    return convert(read_records(file), to_items)
+    if file.suffix == ".parquet" or (parquet_files and not has_images):
+        rows = read_parquet(parquet_files[0])
+    else:
+        rows = read_json_rows(file)
+    check_no_repeats(rows, "id")
+    return convert(rows, to_items)
 
 
 def cola(path: Path) -> list[Item]:
@@ -109,18 +109,20 @@ def cola(path: Path) -> list[Item]:
     locate = image_finder(file, "images", "vg_gqa_images", "VG_100K", "VG_100K_2")
 
     def to_items(row: list[str], number: str) -> list[Item]:
-        url = row[0]
-        neg_url = row[2]
+        if not isinstance(row, list) or len(row) != 4:
+            raise ValueError("a row should be a list: a URL, its caption, another URL and its caption")
+        url = text_cell("first URL", row[0])
+        neg_url = text_cell("second URL", row[2])
         triplet = Triplet(
             id=number,
             image=locate(url.split("/")[-1]),
             neg_image=locate(neg_url.split("/")[-1]),
-            caption=row[1],
-            neg_caption=row[3],
+            caption=text_cell("first caption", row[1]),
+            neg_caption=text_cell("second caption", row[3]),
         )
         return four_questions(triplet, number)
 
-    return convert(read_records(file), to_items)
+    return convert(read_json_rows(file), to_items)
 
 
 def mmvp(path: Path) -> list[Item]:
@@ -129,12 +131,12 @@ def mmvp(path: Path) -> list[Item]:
     locate = image_finder(file, "MMVP Images", "MMVP_Images", "images")
 
     def to_items(row: Record, _: str) -> list[Item]:
-        index = int(float(row["index"]))  # a spreadsheet may save 1 as 1.0
-        answer = row["correct answer"].strip().strip("()").upper()
+        index = whole_number("index", row["index"])
         match = MMVP_OPTIONS.fullmatch(row["options"])
-        if not match or answer not in ("A", "B"):
-            raise ValueError("options should read (a) ... (b) ..., and the answer (a) or (b)")
+        if not match:
+            raise ValueError("options should read (a) ... (b) ...")
         options = {"A": match[1], "B": match[2]}
+        answer = option_key(row["correct answer"], options)
         text = (
             f"{row['question'].strip()}\n"
             f"A. {options['A']}\n"
@@ -149,17 +151,8 @@ def mmvp(path: Path) -> list[Item]:
 
     rows = read_table(file, "index", "question", "options", "correct answer")
     items = convert(rows, to_items)
-    check_pairs(items, file)
+    check_complete("mmvp", items)
     return items
-
-
-def check_pairs(items: Sequence[Item], file: Path) -> None:
-    indices = {int(item.question.id) for item in items}
-    for index in sorted(indices):
-        partner = index + 1 if index % 2 == 1 else index - 1
-        if partner not in indices:
-            problem = f"MMVP is scored in pairs, and the partner of Index {index} is missing"
-            raise ValueError(f"{file}: {problem}; add or drop it")
 
 
 def vsr(path: Path) -> list[Item]:
@@ -168,14 +161,14 @@ def vsr(path: Path) -> list[Item]:
     locate = image_finder(file, "images", "train2017", "val2017", "trainval2017")
 
     def to_items(row: Record, number: str) -> list[Item]:
-        image = locate(row["image"])
-        caption = row["caption"]
-        matches = int(row["label"]) != 0
+        image = locate(text_cell("image", row["image"]))
+        caption = text_cell("caption", row["caption"])
+        matches = is_true("label", row["label"])
         triplet = Triplet(number, image, caption, b"", caption)  # the same caption twice: `swap` sets only the answer
         question = make_question(triplet, "citm", swap=not matches)
         return [Item(question, number, {"accuracy": ""}, YES_NO)]
 
-    return convert(read_records(file), to_items)
+    return convert(read_json_rows(file), to_items)
 
 
 def tallyqa(path: Path) -> list[Item]:
@@ -184,15 +177,17 @@ def tallyqa(path: Path) -> list[Item]:
     locate = image_finder(file, ".", "images")
 
     def to_items(row: Record, number: str) -> list[Item]:
-        image = locate(row["image"])
-        text = row["question"] + "\nAnswer the question using a single number."
-        difficulty = "simple" if row["issimple"] in (True, "1") else "complex"
-        answer = str(int(row["answer"]))
+        image = locate(text_cell("image", row["image"]))
+        text = text_cell("question", row["question"]) + "\nAnswer the question using a single number."
+        difficulty = "simple" if is_true("issimple", row["issimple"]) else "complex"
+        answer = str(whole_number("answer", row["answer"]))
         question = Question(number, "tallyqa", (image, text), answer)
         groups = {"accuracy": "", difficulty: ""}
         return [Item(question, number, groups, options={}, rule="number")]
 
-    return convert(read_records(file), to_items)
+    rows = read_json_rows(file)
+    check_no_repeats(rows, "question_id", "image", "question")
+    return convert(rows, to_items)
 
 
 LOADERS: dict[str, Callable[[Path], list[Item]]] = {
@@ -229,37 +224,3 @@ def check_images(items: Sequence[Item]) -> None:
     if missing:
         first = next(iter(missing))
         raise FileNotFoundError(f"{len(missing)} image(s) are missing, such as {first} for {missing[first]}")
-
-
-def write_predictions(file: Path, items: Sequence[Item], replies: Sequence[str]) -> None:
-    """A TSV file that can be scored again without the benchmark's own files."""
-    with open(file, "w", newline="", encoding="utf-8") as out:
-        writer = csv.writer(out, delimiter="\t")
-        writer.writerow(["index", "question", "answer", "prediction", "scoring"])
-        for item, reply in zip(items, replies, strict=True):
-            scoring = dict(vars(item))
-            question = scoring.pop("question")
-            writer.writerow([question.id, question.text, question.answer, reply, json.dumps(scoring)])
-
-
-def read_predictions(name: str, file: Path) -> tuple[list[Item], list[str]]:
-    """Items and replies from a file of write_predictions, or of VLMEvalKit."""
-    if file.suffix == ".xlsx":
-        raise ValueError(f"{file}: save it as TSV or CSV first")
-    columns = ["index", "answer", "prediction"]
-    if name not in TSV_FILES:
-        columns.append("scoring")
-    rows = list(read_table(file, *columns))
-    if not rows:
-        raise ValueError(f"{file} has no predictions")
-
-    def to_items(row: Record, _: str) -> list[Item]:
-        if "scoring" not in row:
-            return [vlmevalkit_item(name, row, [])]
-        question = Question(row["index"], name, (row["question"],), row["answer"])
-        scoring = json.loads(row["scoring"])
-        return [Item(question, **scoring)]
-
-    items = convert(rows, to_items)
-    replies = [row["prediction"] for _, row in rows]
-    return items, replies

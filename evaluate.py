@@ -8,7 +8,6 @@ Replies are saved as they come: run the same command again to continue. docs/eva
 """
 
 import argparse
-import json
 import sys
 from collections.abc import Sequence
 from functools import partial
@@ -18,6 +17,7 @@ from typing import TYPE_CHECKING, Any
 
 import benchmarks
 import scoring
+from internals.benchmark_files import parse_shallow
 from internals.evaluation_folder import claim_folder, key, sample_digest, saved_replies, write_json  # noqa: F401
 from scoring import Item
 from tasks import Question
@@ -34,7 +34,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     results: Results = {}
     try:
         for name, path in args.score:
-            items, replies = benchmarks.read_predictions(kind(name), path)
+            items, replies = benchmarks.read_predictions(kind(name), path, args.limit)
             report(args, results, name, items, replies)
         if args.model:
             ask_model(args, results)
@@ -67,7 +67,7 @@ def ask_model(args: argparse.Namespace, results: Results) -> None:
         for name, items in loaded.items():
             replies = collect_replies(ask, items, args.batch_size, args.out, title=name)
             if fsdp.rank() == 0:
-                benchmarks.write_predictions(args.out / f"{name}.tsv", items, replies)
+                benchmarks.write_predictions(args.out / f"{name}.tsv", items, replies, args.bare_word)
                 report(args, results, name, items, replies)
 
 
@@ -105,7 +105,7 @@ def report(
 
     file = args.out / "results.json" if args.out else None
     if file and file.exists():  # read now: another evaluation may have added to it
-        results |= json.loads(file.read_text())
+        results |= read_results(file)
     results[name] = scores
 
     results.pop("table3", None)
@@ -117,6 +117,13 @@ def report(
     if file:
         args.out.mkdir(parents=True, exist_ok=True)
         write_json(file, results)
+
+
+def read_results(file: Path) -> Results:
+    saved = parse_shallow(file.read_bytes(), file)
+    if not isinstance(saved, dict) or not all(isinstance(scores, dict) for scores in saved.values()):
+        raise ValueError(f"{file} does not hold an evaluation's results: move it, or choose another --out")
+    return saved
 
 
 def print_scores(name: str, scores: dict[str, float]) -> None:
@@ -186,7 +193,7 @@ def make_parser() -> argparse.ArgumentParser:
     add = parser.add_argument
     add("--model", help="hub name or folder")
     add("--benchmark", **paths, help=f"one of {names}; NAME-LABEL keeps two of a kind apart")
-    add("--score", **paths, help="score a predictions file, ours or VLMEvalKit's, with no model")
+    add("--score", **paths, help="score a predictions file, ours or VLMEvalKit's (TSV, CSV, .xlsx), with no model")
     add("--out", type=Path, help="folder for predictions and results.json (default: under runs/eval; none for --score)")
     add("--think", action="store_true", help="ask for <think> and <answer> tags, as GRPO training does (default: off)")
     add("--bare-word", action="store_true", help="accept only the bare option, as the authors do (default: off)")

@@ -1,24 +1,23 @@
 """Replies to scores. Every benchmark metric is the share of some groups with every answer right. No torch.
 
-In order: reading which option a reply chooses, judging one reply, and scoring a benchmark.
+In order: judging one reply, and scoring a benchmark. The rules that read a reply are in internals/reading.
 """
 
 import math
 import re
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from rewards import read_answer
+from internals.reading.numerals import NUMBERS  # noqa: F401
+from internals.reading.options import read_option
+from internals.reading.results import Verdict, first_number, judge_open
+from internals.reading.text import contains, final_text, only
 from tasks import Question
 
-NUMBERS = (
-    "zero one two three four five six seven eight nine ten"
-    " eleven twelve thirteen fourteen fifteen sixteen seventeen eighteen nineteen twenty"
-)
 MME_REASONING = ("code_reasoning", "commonsense_reasoning", "numerical_calculation", "text_translation")
 HEADLINE = {  # the metric reported as "score"
     "mmvp": "pair",
@@ -38,9 +37,7 @@ TABLE_3 = [  # the seven figures that the paper averages
 ]
 BOOTSTRAP_SAMPLES = 2000
 YES_NO = {"Yes": "", "No": ""}  # options whose labels say it all
-
-Options = Mapping[str, str]  # label -> text
-Verdict = tuple[str | None, bool]  # what a reply says (None if that cannot be read), and whether it is right
+OFFICIAL_YES_NO = ("mme", "hallusionbench")  # their own rule: one of the two words, anywhere, without the other
 
 
 @dataclass(frozen=True)
@@ -53,222 +50,6 @@ class Item:
     golds: Sequence[str] = ()  # for the last three: any one of these is right
 
 
-def final_text(reply: str) -> str:
-    """The answer block if there is one, else whatever follows the thinking."""
-    if "<answer>" in reply:
-        return read_answer(reply) or ""
-    after_thinking = reply.split("</think>")[-1]
-    return after_thinking.split("<think>")[0].strip()  # unfinished thinking is no answer
-
-
-def only(found: Iterable[str]) -> str | None:
-    """The one value that was found, however often. None if there are none or several."""
-    distinct = set(found)
-    return distinct.pop() if len(distinct) == 1 else None
-
-
-def contains(text: str, phrase: str) -> bool:
-    """As whole words or numbers: "1" is not in "12" or "1.5"."""
-    if not phrase.strip(" ."):
-        return False
-    starts_whole = r"(?<!\w)(?<!\d[.,])"  # not the 5 of "15" or "1.5"
-    not_negated = r"(?<!^-)(?<! -)"  # not the 5 of "-5"
-    literal = re.escape(phrase.strip().rstrip("."))
-    ends_whole = r"(?!\w|[.,]\d)"  # not the 5 of "50" or "5.1"
-    pattern = starts_whole + not_negated + literal + ends_whole
-    return re.search(pattern, text, re.IGNORECASE) is not None
-
-
-# Reading an option. A rule gives the label that a text chooses, or None if it cannot tell.
-
-
-def read_option(reply: str, options: Options) -> str | None:
-    """The label that a reply chooses, or None if it chooses none or several.
-
-    >>> [read_option(reply, {"A": "cat", "B": "dog"}) for reply in ("A.", "(b)", "It is a dog", "A or B")]
-    ['A', 'B', 'B', None]
-    >>> read_option("The second image.", {"First": "", "Second": ""})
-    'Second'
-    """
-    text = final_text(reply).replace("*", "").strip()
-    if any(len(label) > 1 for label in options):
-        return named_word(text, options)
-    rules = [  # the surest first
-        letter_alone,
-        stated_letter,
-        leading_letter,
-        closing_letter,
-        pointed_letter,
-        option_text,
-    ]
-    for rule in rules:
-        label = rule(text, options)
-        if label is not None:
-            return label
-    return None
-
-
-def named_word(text: str, options: Options) -> str | None:
-    """The labels are words, such as Yes and No, and the text holds just one of them.
-
-    >>> named_word("Image 2 fits.", {"First": "", "Second": ""})
-    'Second'
-    """
-    text = re.sub(r"(?i)\b(?:2nd|image 2)\b", "second", text)
-    text = re.sub(r"(?i)\b(?:1st|image 1)\b", "first", text)
-    return only(label for label in options if contains(text, label))
-
-
-def letter_alone(text: str, options: Options) -> str | None:
-    """The text is a letter, with at most some punctuation.
-
-    >>> letter_alone("(b).", {"A": "cat", "B": "dog"})
-    'B'
-    """
-    letter = any_letter(options)
-    match = re.fullmatch(rf"(?i)\W*({letter})\W*", text)
-    return match[1].upper() if match else None
-
-
-def stated_letter(text: str, options: Options) -> str | None:
-    """The text says what the answer is. If it says so twice, the last time counts.
-
-    >>> stated_letter("A is wrong, so the answer is (b).", {"A": "cat", "B": "dog"})
-    'B'
-    >>> stated_letter("The answer is A large dog.", {"A": "cat", "B": "dog"}) is None
-    True
-    """
-    letter = any_letter(options)
-    subject = r"(?:answer|correct (?:option|choice))"
-    opening = rf"(?i:{subject}(?: is| would be|:)[:\s]*(?:option )?)"  # "The answer is option "
-    bracketed = rf"[(\[]((?i:{letter}))[)\]]"  # "(b)"
-    punctuated = rf"((?i:{letter}))(?=[.):]\s|[.)]?$)"  # "b. " or a final "b"
-    not_a_word = r"(?![AI] (?!is|because)[a-z])"  # not "A large dog" or "I think"
-    capital = rf"({not_a_word}{letter})\b"  # "B"
-    no_hedge = rf"(?![)\]]?\s*(?:,|/|or|and)\s*[(\[]?{letter}\b)"  # not before " or B"
-    statement = rf"{opening}(?:{bracketed}|{punctuated}|{capital}){no_hedge}"
-    stated = find_letters(statement, text)
-    return stated[-1] if stated else None
-
-
-def leading_letter(text: str, options: Options) -> str | None:
-    """The text opens with a letter, and lists no other.
-
-    >>> leading_letter("B. A cat is not there.", {"A": "cat", "B": "dog"})
-    'B'
-    """
-    text = without_quoted_options(text, options)
-    letter = any_letter(options)
-    set_apart = r"(?:[.):](?:\s|$)|\n|\.(?=\w\w))"  # what follows the B of "B) dog", "B\ndog" or "B.dog"
-    match = re.match(rf"(?i)(?:option )?\(?({letter}){set_apart}", text)
-    if not match:
-        return None
-    label = match[1].upper()
-    others = listed_letters(text, options) - {label}
-    return None if others else label
-
-
-def closing_letter(text: str, options: Options) -> str | None:
-    """The text names just one letter, and has it among its last four words.
-
-    >>> closing_letter("A dog is there, so B", {"A": "cat", "B": "dog"})
-    'B'
-    """
-    text = without_quoted_options(text, options)
-    label = only(named_letters(text, options))
-    last_words = words_of(text)[-4:]
-    return label if label in last_words else None
-
-
-def pointed_letter(text: str, options: Options) -> str | None:
-    """The text points at just one letter. It names no other, or else says that it "is option" so-and-so.
-
-    >>> pointed_letter("I pick (B), the one with a tail in it", {"A": "cat", "B": "dog"})
-    'B'
-    """
-    text = without_quoted_options(text, options)
-    letter = any_letter(options)
-    opens_a_line = rf"^({letter})[.)] "  # "B) "
-    bracketed = rf"\(((?i:{letter}))\)"  # "(b)"
-    after_option = rf"ption ({letter})\b"  # "Option B" or "option B"
-    pointed = find_letters(rf"(?m){opens_a_line}|{bracketed}|{after_option}", text)
-    label = only(pointed)
-    if label is None:
-        return None
-    names_no_other = len(named_letters(text, options)) == 1
-    if names_no_other or f"is option {label}" in text:
-        return label
-    return None
-
-
-def option_text(text: str, options: Options) -> str | None:
-    """The text quotes just one option. If it is long or names several letters, it must be that option alone.
-
-    >>> option_text("It is a hot dog.", {"A": "dog", "B": "hot dog"})
-    'B'
-    """
-    text = without_quoted_options(text, options)
-    options_length = sum(map(len, options.values()))
-    is_long = len(text) > max(2 * options_length, 60)
-    if is_long or len(named_letters(text, options)) > 1:
-        whole = text.lower().strip(" .")
-        return only(label for label in options if options[label].lower().strip(" .") == whole)
-
-    quoted = {}
-    for label, option in options.items():
-        if contains(text, option):
-            quoted[label] = option.lower()
-    longest = []  # whoever quotes "hot dog" has not chosen "dog"
-    for label, option in quoted.items():
-        others = set(quoted.values()) - {option}
-        if not any(option in other for other in others):
-            longest.append(label)
-    return only(longest)
-
-
-def any_letter(options: Options) -> str:
-    """A pattern for one of the labels, such as "[ABCD]"."""
-    return "[" + "".join(options) + "]"
-
-
-def find_letters(pattern: str, text: str) -> list[str]:
-    """The letter of each match, as a capital. Each of the pattern's alternatives captures it."""
-    return ["".join(captured).upper() for captured in re.findall(pattern, text)]
-
-
-def without_quoted_options(text: str, options: Options) -> str:
-    """An option quoted after its label may itself hold letters, which choose nothing.
-
-    >>> without_quoted_options("B. 600 C. E.", {"B": "600 C. E.", "C": "700 C. E."}).strip()
-    'B.'
-    """
-    for label, option in options.items():
-        quotation = rf"(\b{label}[.):] *){re.escape(option.strip())}"
-        text = re.sub(quotation, r"\1 ", text)
-    return text
-
-
-def listed_letters(text: str, options: Options) -> set[str]:
-    """The letters that are written as in a list of options."""
-    letter = any_letter(options)
-    punctuated = rf"(?:^|(?<=\s))\(?({letter})[.):](?:\s|$)"  # "B. " or "B) "
-    bracketed = rf"\(((?i:{letter}))\)"  # "(b)"
-    return set(find_letters(f"{punctuated}|{bracketed}", text))
-
-
-def named_letters(text: str, options: Options) -> set[str]:
-    """The letters that are listed, or stand as words."""
-    as_words = set(words_of(text)) & set(options)
-    return as_words | listed_letters(text, options)
-
-
-def words_of(text: str) -> list[str]:
-    """The words without their punctuation, and without an opening "A" that is the article."""
-    article = r"^A (?!is\b|or\b|and\b|because\b)(?=[a-z])"  # "A cat", not "A is right"
-    text = re.sub(article, "", text)
-    return re.sub(r"[.()\[\],:;!#{}]", " ", text).split()
-
-
 # Judging one reply.
 
 
@@ -277,44 +58,17 @@ def judge(item: Item, reply: str, bare_word: bool = False) -> Verdict:
     text = final_text(reply)
     if item.rule == "option" and bare_word:
         read = only(label for label in item.options if label.lower() == text.lower())
+    elif item.rule == "option" and item.question.task in OFFICIAL_YES_NO:
+        read = only(label for label in item.options if contains(text, label))
     elif item.rule == "option":
         read = read_option(reply, item.options)
     elif item.rule == "number":
-        read = read_number(text)
+        read = first_number(text)
     elif item.rule == "open":
-        return judge_open(text, item.golds)
+        return judge_open(text, item.golds, item.question.text)
     else:
         return judge_ocr(text, item.golds, item.rule)
     return read, read == item.question.answer
-
-
-def read_number(text: str) -> str | None:
-    """The first number, in digits.
-
-    >>> read_number("There are two, not 3.")
-    '2'
-    """
-    number_words = NUMBERS.split()
-    for word in re.findall(r"[0-9]{1,9}|[a-z]+", text.lower()):
-        if word in number_words:
-            return str(number_words.index(word))
-        if word.isdigit():
-            return str(int(word))
-    return None
-
-
-def judge_open(text: str, golds: Sequence[str]) -> Verdict:
-    """Right if a short text, or what follows "the answer is", holds a gold answer.
-
-    >>> judge_open("So the answer is about 3.43.", ["24/7", "3.43"])
-    ('about 3.43.', True)
-    """
-    stated = re.split(r"(?i)answer(?: is|:)", text)[-1].strip()
-    for gold in golds:
-        is_short = len(stated) <= 2 * len(gold) + 26  # a long text could hold the gold by chance
-        if contains(stated, gold) and is_short:
-            return stated or None, True
-    return stated or None, False
 
 
 def judge_ocr(text: str, golds: Sequence[str], rule: str) -> Verdict:

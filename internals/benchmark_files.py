@@ -1,21 +1,20 @@
-"""Finding a benchmark's files in a download, and reading their rows however they were saved."""
+"""Finding a benchmark's files in a download, and turning their rows into items."""
 
-import csv
-import io
-import itertools
 import json
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import zipfile
+import zlib
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from internals.records import read_records
+from internals.tables import Record
 from scoring import Item
 
-Record = dict[str, Any]
 LEVELS = 4  # a search covers a folder and three more levels, down or up
-HEADER_WITHIN = 20  # a spreadsheet may put a title above the header
 PROBLEMS_SHOWN = 20
-csv.field_size_limit(2**31 - 1)  # a cell may hold an image
+TOO_DEEP = "its JSON is nested hundreds of levels deep, and a few levels are expected"
 
 
 def find(path: Path, *patterns: str) -> Path:
@@ -49,43 +48,33 @@ def image_finder(file: Path, *folders: str) -> Callable[[str], Path]:
     return locate
 
 
-def read_table(file: Path, *required: str) -> Iterator[tuple[str, Record]]:
-    """("file:line", row) with lower-case keys. The header is the first line that has the required columns."""
-    text = read_text(file)
-    for delimiter in "\t,;|":
-        reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter)
-        header = find_header(reader, required)
-        if header is None:
-            continue
-        padding = [""] * len(header)  # for a row that stops short
-        for cells in reader:
-            if any(cell.strip() for cell in cells):
-                row = dict(zip(header, cells + padding, strict=False))
-                yield f"{file}:{reader.line_num}", row
-        return
-    raise ValueError(f"{file} has no header with the columns {', '.join(required)}")
-
-
-def read_text(file: Path) -> str:
-    data = file.read_bytes()
+def read_json_rows(file: Path) -> list[tuple[str, Any]]:
+    """("file:line", row) for each entry of a JSONL file or a JSON array."""
     try:
-        return data.decode(json.detect_encoding(data))
-    except UnicodeDecodeError as error:
-        raise ValueError(f"{file} is not UTF-8 ({error.reason} at byte {error.start}): save it as CSV UTF-8") from None
+        return list(read_records(file))
+    except RecursionError:
+        raise ValueError(f"{file} cannot be read: {TOO_DEEP}") from None
 
 
-def find_header(reader: Iterator[list[str]], required: Sequence[str]) -> list[str] | None:
-    """The columns' names. The reader is left just below them."""
-    for cells in itertools.islice(reader, HEADER_WITHIN):
-        header = [column_name(cell) for cell in cells]
-        if set(required) <= set(header):
-            return header
-    return None
+def parse_shallow(text: str | bytes, what: object) -> Any:
+    """The value of some JSON, or a ValueError that names `what`."""
+    try:
+        return json.loads(text)
+    except RecursionError:
+        raise ValueError(f"{what} cannot be read: {TOO_DEEP}") from None
+    except ValueError as error:
+        raise ValueError(f"{what} is not valid JSON ({error})") from None
 
 
-def column_name(cell: str) -> str:
-    name = cell.strip().lower().replace("_", " ")
-    return name.replace("lndex", "index")  # one release of MMVP spells it with a lower-case L
+def read_zipped(archive: Path, name: str) -> bytes:
+    """A broken archive is an OSError, which stops the reading: every row would report the same."""
+    try:
+        with zipfile.ZipFile(archive) as files:
+            return files.read(name)
+    except KeyError:
+        raise ValueError(f"{archive} does not hold {name}") from None
+    except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, OSError) as error:
+        raise OSError(f"{archive} is not a sound zip file ({error}): download it again") from None
 
 
 def read_parquet(file: Path) -> list[tuple[str, Record]]:
@@ -94,7 +83,10 @@ def read_parquet(file: Path) -> list[tuple[str, Record]]:
         import pyarrow.parquet
     except ImportError:
         raise ValueError(f"reading {file} needs a package: pip install pyarrow") from None
-    rows = pyarrow.parquet.read_table(file).to_pylist()
+    try:
+        rows = pyarrow.parquet.read_table(file).to_pylist()
+    except (pyarrow.ArrowException, OSError) as error:
+        raise ValueError(f"{file} is not a sound parquet file ({error}): download it again") from None
     return [(f"{file}: row {number}", row) for number, row in enumerate(rows, 1)]
 
 
@@ -110,11 +102,14 @@ def convert(records: Iterable[tuple[str, Any]], to_items: Callable[[Any, str], l
                 question = replace(item.question, source=source)
                 items.append(replace(item, question=question))
         except KeyError as error:
-            problems.append(f"  {source}: missing {error}")
-        except (ValueError, TypeError, IndexError, SyntaxError) as error:
-            problems.append(f"  {source}: {error}")
-    if problems:
-        heading = f"{len(problems)} row(s) cannot be read; mend them or download the file again:"
-        lines = [heading, *problems[:PROBLEMS_SHOWN]]
-        raise ValueError("\n".join(lines))
+            problems.append(f"{source}: missing {error}")
+        except (ValueError, TypeError, IndexError) as error:
+            problems.append(f"{source}: {error}")
+    refuse(problems, "cannot be read; mend them or download the file again")
     return items
+
+
+def refuse(problems: Sequence[str], what: str) -> None:
+    if problems:
+        heading = f"{len(problems)} row(s) {what}:"
+        raise ValueError("\n  ".join([heading, *problems[:PROBLEMS_SHOWN]]))

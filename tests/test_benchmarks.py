@@ -273,4 +273,5 @@ def test_mmmu_replies_are_read_as_the_toolkit_reads_them_and_more(real_data):
         if theirs and (ours != theirs if item.options else correct != theirs_right):
             differing.add(item.question.id)
     assert right == 273 and more > 30
-    assert differing == {"3763", "8615"}  # each gives one option's letter with another's text; we read the letter
+    # 3763 and 8615 give one option's letter with another's text, and we read the letter. 729 says "D or E".
+    assert differing == {"729", "3763", "8615"}

@@ -1,0 +1,86 @@
+"""Predictions files: ours, which can be scored again without the benchmark's own files, and VLMEvalKit's."""
+
+import csv
+import json
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from internals.benchmark_files import convert, parse_shallow
+from internals.cells import index_cell, option_key, text_cell, whole_number
+from internals.completeness import check_complete
+from internals.tables import Record, as_text, from_text, read_table
+from internals.vlmevalkit import TSV_FILES, vlmevalkit_item, with_known_groups
+from scoring import Item, judge
+from tasks import Question
+
+COLUMNS = ["index", "question", "answer", "prediction", "scoring", "read", "right"]
+RULES = ("option", "number", "open", "text", "formula")
+
+
+def write_predictions(file: Path, items: Sequence[Item], replies: Sequence[str], bare_word: bool = False) -> None:
+    """A TSV file. `read` and `right` are for whoever opens it: scoring it again reads the replies afresh."""
+    with open(file, "w", newline="", encoding="utf-8") as out:
+        writer = csv.writer(out, delimiter="\t")
+        writer.writerow(COLUMNS)
+        for item, reply in zip(items, replies, strict=True):
+            scoring = dict(vars(item))
+            question = scoring.pop("question")
+            read, right = judge(item, reply, bare_word)
+            cells = [question.id, question.text, question.answer, reply, json.dumps(scoring)]
+            cells += [read or "", "1" if right else "0"]
+            writer.writerow(map(as_text, cells))
+
+
+def read_predictions(name: str, file: Path, limit: int | None = None) -> tuple[list[Item], list[str]]:
+    """Items and replies: all, or the first `limit` and the rest of their groups."""
+    columns = ["index", "answer", "prediction"]
+    if name not in TSV_FILES:
+        columns.append("scoring")
+    rows = [(source, unescaped(row)) for source, row in read_table(file, *columns)]
+    if not rows:
+        raise ValueError(f"{file} has no predictions")
+
+    def to_items(row: Record, _: str) -> list[Item]:
+        return [our_item(name, row) if "scoring" in row else vlmevalkit_item(name, row, [])]
+
+    items = convert(rows, to_items)
+    check_complete(name, items)
+    units = {item.unit for item in items[:limit]}
+    kept = [index for index, item in enumerate(items) if item.unit in units]
+    return [items[index] for index in kept], [rows[index][1]["prediction"] for index in kept]
+
+
+def unescaped(row: Record) -> Record:
+    """Only our files with `read` and `right` have apostrophes put before cells. In any other, one is the reply's."""
+    if "scoring" in row and ("read" in row or "right" in row):
+        return {column: from_text(cell) for column, cell in row.items()}
+    return row
+
+
+def our_item(name: str, row: Record) -> Item:
+    answer = text_cell("answer", row["answer"])
+    question = Question(index_cell(row["index"]), name, (row["question"],), answer)
+    item = Item(question, **scoring_cell(row["scoring"]))
+    if item.rule == "option" and not is_beyond(answer, item):
+        answer = option_key(answer, item.options)
+    elif item.rule == "number":
+        answer = str(whole_number("answer", answer))
+    item = replace(item, question=replace(question, answer=answer))
+    return with_known_groups(name, item)
+
+
+def is_beyond(answer: str, item: Item) -> bool:
+    """Release 0.1 kept nine options at most, so its files can hold the key J with no option J."""
+    return len(item.options) == 9 and len(answer) == 1 and "J" <= answer <= "Z"
+
+
+def scoring_cell(cell: str) -> dict[str, Any]:
+    """An item's fields, as write_predictions put them."""
+    match fields := parse_shallow(cell, "the scoring cell"):
+        case {"unit": str(), "groups": dict(groups), "options": dict(options)} if groups:
+            texts = [*groups.values(), *options.values(), *fields.get("golds", [])]
+            if fields.get("rule", "option") in RULES and all(isinstance(text, str) for text in texts):
+                return fields
+    raise ValueError("the scoring cell is not as evaluate.py wrote it")
