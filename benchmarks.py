@@ -11,12 +11,13 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from internals.benchmark_files import convert, find, image_finder, read_json_rows, read_parquet, read_zipped
-from internals.cells import is_true, listed, option_key, text_cell, whole_number  # noqa: F401
+from internals.benchmark_cells import is_true, listed, option_key, text_cell, whole_number  # noqa: F401
+from internals.benchmark_files import convert, find, image_finder, read_parquet, read_zipped
 from internals.completeness import check_complete, check_no_repeats
 from internals.data import read_data
 from internals.images import ImageFile
 from internals.predictions import read_predictions, write_predictions  # noqa: F401
+from internals.records import read_records
 from internals.tables import Record, read_table
 from internals.vlmevalkit import TSV_FILES, vlmevalkit, vlmevalkit_item  # noqa: F401
 from scoring import YES_NO, Item
@@ -98,7 +99,7 @@ def winoground(path: Path) -> list[Item]:
     if file.suffix == ".parquet" or (parquet_files and not has_images):
         rows = read_parquet(parquet_files[0])
     else:
-        rows = read_json_rows(file)
+        rows = list(read_records(file))
     check_no_repeats(rows, "id")
     return convert(rows, to_items)
 
@@ -122,7 +123,7 @@ def cola(path: Path) -> list[Item]:
         )
         return four_questions(triplet, number)
 
-    return convert(read_json_rows(file), to_items)
+    return convert(read_records(file), to_items)
 
 
 def mmvp(path: Path) -> list[Item]:
@@ -168,7 +169,7 @@ def vsr(path: Path) -> list[Item]:
         question = make_question(triplet, "citm", swap=not matches)
         return [Item(question, number, {"accuracy": ""}, YES_NO)]
 
-    return convert(read_json_rows(file), to_items)
+    return convert(read_records(file), to_items)
 
 
 def tallyqa(path: Path) -> list[Item]:
@@ -185,7 +186,7 @@ def tallyqa(path: Path) -> list[Item]:
         groups = {"accuracy": "", difficulty: ""}
         return [Item(question, number, groups, options={}, rule="number")]
 
-    rows = read_json_rows(file)
+    rows = list(read_records(file))
     check_no_repeats(rows, "question_id", "image", "question")
     return convert(rows, to_items)
 

@@ -46,8 +46,8 @@ class Item:
     unit: str  # the independent example that it is part of: what --limit keeps whole and intervals resample
     groups: dict[str, str]  # metric -> the group that it must be right with
     options: dict[str, str]  # label -> text
-    rule: str = "option"  # or: number, open, text, formula
-    golds: Sequence[str] = ()  # for the last three: any one of these is right
+    rule: str = "option"  # or: number, exact, open, text, formula
+    golds: Sequence[str] = ()  # for the last four: any one of these is right
 
 
 # Judging one reply.
@@ -64,11 +64,25 @@ def judge(item: Item, reply: str, bare_word: bool = False) -> Verdict:
         read = read_option(reply, item.options)
     elif item.rule == "number":
         read = first_number(text)
+    elif item.rule == "exact":
+        return judge_exact(reply, item.golds)
     elif item.rule == "open":
         return judge_open(text, item.golds, item.question.text)
     else:
         return judge_ocr(text, item.golds, item.rule)
     return read, read == item.question.answer
+
+
+def judge_exact(reply: str, golds: Sequence[str]) -> Verdict:
+    """As training's validation: the answer equals a gold one, ignoring case. Without tags it may end in a full stop.
+
+    >>> judge_exact("Three.", ["3", "three"]), judge_exact("<answer>3 or 4</answer>", ["3"])
+    (('Three.', True), ('3 or 4', False))
+    """
+    text = final_text(reply)
+    forms = {text} if "<answer>" in reply else {text, text.removesuffix(".")}
+    right = any(form.casefold() == gold.casefold() for form in forms for gold in golds)
+    return text or None, right
 
 
 def judge_ocr(text: str, golds: Sequence[str], rule: str) -> Verdict:

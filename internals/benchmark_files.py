@@ -8,7 +8,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from internals.records import read_records
 from internals.tables import Record
 from scoring import Item
 
@@ -46,14 +45,6 @@ def image_finder(file: Path, *folders: str) -> Callable[[str], Path]:
         return expected
 
     return locate
-
-
-def read_json_rows(file: Path) -> list[tuple[str, Any]]:
-    """("file:line", row) for each entry of a JSONL file or a JSON array."""
-    try:
-        return list(read_records(file))
-    except RecursionError:
-        raise ValueError(f"{file} cannot be read: {TOO_DEEP}") from None
 
 
 def parse_shallow(text: str | bytes, what: object) -> Any:

@@ -5,8 +5,8 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
+from internals.benchmark_cells import tidy
 from internals.benchmark_files import refuse
-from internals.cells import tidy
 from scoring import Item
 
 GROUP_SIZES = {"mmvp": 2, "mme": 2, "winoground": 4, "cola": 4, "triplets": 4}

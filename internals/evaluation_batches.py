@@ -17,7 +17,7 @@ def collect_replies(ask: Ask, items: Sequence[Item], batch_size: int, out: Path,
     """A reply for each item, on every rank. `title` is the progress bar's."""
     folder = out / "replies"
     keys = [key(item) for item in items]
-    known = fsdp.on_first_rank(lambda: saved_replies(folder))
+    known = fsdp.on_first_rank(lambda: known_replies(folder))
 
     # Batches are made first and then shared out, so they are the same on any number of ranks.
     unfinished = []
@@ -40,6 +40,14 @@ def collect_replies(ask: Ask, items: Sequence[Item], batch_size: int, out: Path,
     for share in fsdp.gather(my_replies):
         known |= share
     return [known[question_key] for question_key in keys]
+
+
+def known_replies(folder: Path) -> dict[str, str]:
+    try:
+        return saved_replies(folder)
+    except (RecursionError, KeyError, TypeError):
+        problem = "a line that is no saved reply, or whose JSON is nested too deep"
+        raise ValueError(f"{folder} holds {problem}: remove that line, or choose another --out") from None
 
 
 def make_batches(items: Sequence[Item], batch_size: int) -> list[list[int]]:

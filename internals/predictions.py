@@ -7,8 +7,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from internals.benchmark_cells import index_cell, option_key, text_cell, whole_number
 from internals.benchmark_files import convert, parse_shallow
-from internals.cells import index_cell, option_key, text_cell, whole_number
 from internals.completeness import check_complete
 from internals.tables import Record, as_text, from_text, read_table
 from internals.vlmevalkit import TSV_FILES, vlmevalkit_item, with_known_groups
@@ -16,7 +16,7 @@ from scoring import Item, judge
 from tasks import Question
 
 COLUMNS = ["index", "question", "answer", "prediction", "scoring", "read", "right"]
-RULES = ("option", "number", "open", "text", "formula")
+RULES = ("option", "number", "exact", "open", "text", "formula")
 
 
 def write_predictions(file: Path, items: Sequence[Item], replies: Sequence[str], bare_word: bool = False) -> None:

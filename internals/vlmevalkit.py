@@ -7,8 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from internals.benchmark_files import convert, find, image_finder
-from internals.cells import (
+from internals.benchmark_cells import (
     gold_answers,
     index_cell,
     letters_of,
@@ -19,6 +18,7 @@ from internals.cells import (
     tidy,
     whole_number,
 )
+from internals.benchmark_files import convert, find, image_finder
 from internals.completeness import ROTATION, check_complete
 from internals.images import ImageFile
 from internals.tables import Record, read_table

@@ -7,6 +7,7 @@ from functools import cached_property
 
 from internals.reading import cues
 
+AT_EACH_END = 100  # how many mentions are weighed: a model that loops can write thousands
 REACH = 240  # how many characters from an answer a cue may stand
 
 
@@ -86,6 +87,7 @@ def find_mentions(text: str, spans: Iterable[Span], joiner: re.Pattern[str] = cu
         by_label = any(span.by_label for span in run)
         is_list = "\n" in text[run[0].end : run[-1].start]
         mentions.append(Mention(answers, by_label, is_list, masked, at))
+    del mentions[AT_EACH_END:-AT_EACH_END]
     return mentions
 
 

@@ -14,6 +14,7 @@ NOT_ON_OFFER = ""  # stands for a number that is none of the options
 ARTICLE = re.compile(r"^(?:[Aa]n?|[Tt]he|THE) (?=\w\w)")
 REMARK = re.compile(r"(?<=[a-z]{3}) \([^()]+\)$")  # "lamp (in the red box)"
 LETTER = re.compile(rf"(?<!{ALPHANUMERIC})(?<![_^°\\])(?<!\w['.-])[A-Za-z](?!{ALPHANUMERIC}|[_^]|'\w|\.[A-Za-z]\.)")
+NAME_JOINER = cues.cue(r",? (?:and|or|to) |, |/")  # B is a name too in "nodes A and B"
 AFTER_OPTION = cues.cue(r"(?:\b(?:option|choice|answer)s?|选项|选择?) ?[(\[']?$")
 LEADS_TO_A_LABEL = cues.cue(  # after any other word a letter is a name, as in "vitamin C" and "node B"
     rf"(?:{cues.IS}|\b(?:{cues.SURELY}|not|nor|or|and|but|so|both|either|neither|than|with|for|to|out|towards?|maybe"
@@ -130,25 +131,24 @@ def value_spans(text: str, options: Options) -> Iterator[Span]:
 
 def letter_spans(text: str, options: Options, quoted: list[Span]) -> Iterator[Span]:
     """The letters that are labels, each with its option's text if that follows."""
-    name_ended = 0
-    for match in LETTER.finditer(text):
-        label = match[0].upper()
-        end = end_of_own_text(text, match, options.get(label, ""), quoted)
-        follows_a_name = re.fullmatch(r"(?:,? (?:and|or|to) |, |/)", text[name_ended : match.start()])
-        if end:
-            yield Span(match.start(), end, label, by_label=True)
-        elif match[0] in options and heads_a_text(text, match, quoted):
-            yield Span(match.start(), match.end(), label, by_label=True)
-        elif is_label(text, match, options) and not (follows_a_name and name_ended > 0):
-            yield Span(match.start(), match.end(), label, by_label=True)
-        elif match[0].isupper() and not is_a_word(text, match):
-            name_ended = match.end()  # so that B is a name too in "nodes A and B"
+    last_name = None
+    for letter in LETTER.finditer(text):
+        label = letter[0].upper()
+        end = end_of_own_text(text, letter, options.get(label, ""), quoted)
+        is_a_name_too = last_name and NAME_JOINER.fullmatch(text, last_name.end(), letter.start())
+        if end or continues_a_list(text, letter, options) or (is_label(text, letter, options) and not is_a_name_too):
+            yield Span(letter.start(), end or letter.end(), label, by_label=True)
+        elif letter[0].isupper() and not is_a_word(text, letter):
+            last_name = letter
 
 
-def heads_a_text(text: str, letter: re.Match[str], quoted: list[Span]) -> bool:
-    """It follows an option's text and opens another's, as the B of "A. dog B. cat" does."""
-    is_set_apart = text[letter.end() : letter.end() + 2] in (". ", ") ")
-    return is_set_apart and any(span.end == letter.start() - 1 for span in quoted)
+def continues_a_list(text: str, letter: re.Match[str], options: Options) -> bool:
+    """As the B of "A. dog B. cat" does."""
+    mark = text[letter.end() : letter.end() + 2]
+    if letter[0] not in options or mark not in (". ", ") "):
+        return False
+    line = text[: letter.start()].rpartition("\n")[2]
+    return line.startswith("A" + mark) and chr(ord(letter[0]) - 1) + mark in line
 
 
 def end_of_own_text(text: str, letter: re.Match[str], option: str, quoted: list[Span]) -> int | None:
