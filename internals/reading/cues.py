@@ -73,7 +73,7 @@ CALLS_RIGHT = cue(
 )
 STATES = cue(
     rf"(?:{IS}|[=≈:]|\b(?:equals?|gives?|get|yields?|makes?|making|giving|leaves|leaving|covering|totals?|obtain)\b"
-    r"|\b(?:shows?|depicts?|indicates?|suggests?|has|contains?|(?:looks?|seems?) like)\b"
+    r"|\b(?:shows?|depicts?|indicates?|suggests?|has|contains?|takes|costs|weighs|(?:looks?|seems?) like)\b"
     r"|\b(?:comes?|amounts?|points?|belongs?|up|out) to\b"
     r"|\b(?:an?|the) (?:\w+ ){1,2}of\b(?<!left of)(?<!right of)(?<!front of)(?<!top of)"  # "an area of "
     rf"|[是为有得共]|等于|得到|属于){FILLER}$",
@@ -109,7 +109,9 @@ DENIES_LAST = cue(
     rf"{CLOSED}[:(-] ?(?:(?:this|that|it) )?{VERBS}(?:{WRONG}|no\b|not\b|\w+n't|does not)",  # "A. basalt: too dark"
     rf"{CLOSED}(?:[:,] ?(?=[不错排][^§]{{0,2}}(?:[.,]|$)))?[是都均也并显然明可以被应]*(?:不|错|排除|没有|有误|太)",
 )
-DOUBTS = cue(r"\b(?:whether|if|unless|suppose)\b", r"是否|是不是|如果|假如|假设")
+DOUBTS = cue(
+    r"\b(?:whether|unless|suppose|I doubt|doubtful|if(?!.*\b(?:would|will|then)\b))\b", r"是否|是不是|如果|假如|假设"
+)
 DECLINES = cue(
     rf"(?:{NOT}|\b(?:unable|impossible|hard|difficult|no way|too \w+(?: for me)?)\b)(?: \w+){{0,3}}? "
     r"(?:tell|say|determined?|answer(?:ed)?|choose|decide|identif\w+|know|judge|work(?:ed)? out|make out|calculated?"
@@ -154,7 +156,7 @@ PLANS = cue(
     r"^\W*(?:first,? )?(?:(?:start|begin) by|consider|compare|check|look at|recall)\b|\bthe question (?:asks|is)\b",
     r"让我|我们(?:需要|先|来)|需要先|首先.?(?:看|观察|分析)",
 )
-WORKS_ON = cue(r"\b(?:next|now|then|still|let|we|need to|to (?:get|find))\b", r"接下来|然后")
+WORKS_ON = cue(r"\b(?:next|now|then|still|let|we|need to|to (?:get|find))\b", r"\band the [\w ]+ is$", r"接下来|然后")
 DANGLES = cue(
     r"(?:\b(?:the|an?|and|or|but|then|of|to|in|on|at|by|for|from|with|that|which|is|are|be|we|so|because|as|can|if)"
     r"|[,:=+×(]|然后|接着|[和再是])$"
