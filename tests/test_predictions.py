@@ -122,6 +122,13 @@ def test_any_missing_partner_is_named(name, tmp_path):
                 scored()
 
 
+def test_a_whole_split_that_lacks_a_rotation_is_scored_with_a_warning(tmp_path, capsys):
+    first, _, rotated, _ = CLEAN["mmbench"]
+    rows = [row | {"index": row["index"] + n} for row in (first, rotated) for n in range(1000)]
+    assert score("mmbench", write_tsv(tmp_path / "split.tsv", rows[:-1])) == 100
+    assert "split.tsv:1001: index 1000 is missing its rotation 1001000" in capsys.readouterr().err
+
+
 def test_our_own_files_are_checked_too(scene_file, tmp_path):
     items = benchmarks.load("triplets", scene_file, 8)
     file = tmp_path / "ours.tsv"

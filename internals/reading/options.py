@@ -108,8 +108,15 @@ def opening(mentions: Sequence[Mention]) -> list[Mention]:
     first, *others = mentions
     opens = re.fullmatch(cues.BARE, first.before)
     is_set_apart = (AFTER_A_LABEL if first.by_label else AFTER_A_TEXT).match(first.after)
-    listed = [other for other in others if other.by_label and re.search(r"(?:\n|§|[.;] )\W*$", other.before)]
+    listed = [other for other in others if other.by_label and heads_an_entry(other)]
     return [first] if opens and is_set_apart and answers_of(listed) <= first.answers else []
+
+
+def heads_an_entry(mention: Mention) -> bool:
+    """It opens a line or a sentence, or is the second label of "§. dog §. cat"."""
+    opens = re.search(r"(?:\n|§|[.;] )\W*$", mention.before)
+    follows_an_entry = re.fullmatch(r"§[.)] [^.,§]+ §[.)] ", mention.before + "§" + mention.after[:2])
+    return bool(opens or follows_an_entry)
 
 
 def label_in_a_sentence(mentions: Sequence[Mention]) -> list[Mention]:

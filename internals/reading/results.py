@@ -1,7 +1,7 @@
 """The rules that read an open answer: the number that a reply arrives at, or the words that it asserts."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -25,6 +25,7 @@ from internals.reading.numerals import Numeral, as_quantity, find_numerals, same
 from internals.reading.text import contains, plain
 
 Verdict = tuple[str | None, bool]  # what a reply says (None if that cannot be read), and whether it is right
+Rule = Callable[[Sequence[Mention]], list[Mention]]  # the numbers that stand, to those that are the answer
 
 UNIT = r"(?: ?(?!(?:or|and|to|not|is|but)\b)[A-Za-z°\\/Ω\u4e00-\u9fff]{1,12}?(?:\^-?\d)?){0,2}"
 RANGE = cues.cue(rf"{UNIT}[ 】,(]*(?:{cues.EITHER}(?: ?{cues.MAYBE})?|to\b|[-~到至]){cues.FILLER}", r" and ")
@@ -53,7 +54,13 @@ def read_result(text: str, question: str = "") -> Numeral | None:
     numerals = {str(index): numeral for index, numeral in enumerate(quantities_in(text))}
     spans = [Span(numeral.start, numeral.end, name) for name, numeral in numerals.items()]
     mentions = standing(find_mentions(text, spans, RANGE))
-    rules = [declared_number, opening_number, concluded_number, partial(asked_number, question), stated_number]
+    rules: list[Rule] = [
+        declared_number,
+        opening_number,
+        concluded_number,
+        partial(asked_number, question),
+        stated_number,
+    ]
     for rule in rules:  # the surest first
         chosen = rule(mentions)
         if chosen:
