@@ -27,19 +27,20 @@ if TYPE_CHECKING:  # --help does not wait for torch
 SIZE = 140  # pixels a side, which are 25 image tokens
 DRAWINGS = 160
 COLOURS = ("red", "blue")
-BACKGROUNDS = {"black": 20, "white": 235}
-PROMPTS = {"shape": "What colour is the shape?", "background": "Name the background."}
+BACKGROUNDS = {"dark": 70, "light": 185}
+PROMPTS = {"shape": "What colour is the shape: red or blue?", "background": "Say if its background looks dark, or light."}
+INSTRUCTION = "Think first."  # short, since each word draws some of a random model's attention from the image
 RECIPE = (
-    "--freeze-vision --format-warmup 20 --warmup-lr 5e-3 --steps 40 --lr 2e-3 --beta 0.2"
+    "--freeze-vision --format-warmup 20 --warmup-lr 5e-3 --steps 40 --lr 1.5e-3 --beta 0.2"
     " --batch-size 16 --group-size 8 --max-new-tokens 14 --val-size 64 --eval-every 10 --token-budget 4096"
 )
 
 
 def draw(colour: str, background: str, rng: random.Random) -> Image.Image:
     """Any shape, at any size and place, so that no held-out drawing has been seen."""
-    shade = BACKGROUNDS[background] + rng.randint(-20, 20)
+    shade = BACKGROUNDS[background] + rng.randint(-15, 15)
     image = Image.new("RGB", (SIZE, SIZE), (shade, shade, shade))
-    radius = SIZE * rng.uniform(0.35, 0.45)
+    radius = SIZE * rng.uniform(0.42, 0.5)
     x = SIZE * rng.uniform(0.45, 0.55)
     y = SIZE * rng.uniform(0.45, 0.55)
     corners = scenes.outline(rng.choice(scenes.SHAPES))
@@ -72,7 +73,7 @@ def write_model(folder: Path) -> str:
 
     import random_models
 
-    words = [*PROMPTS.values(), *COLOURS, *BACKGROUNDS]
+    words = [*PROMPTS.values(), INSTRUCTION, *COLOURS, *BACKGROUNDS]
     processor = random_models.make_processor("qwen", 0, words)  # a token a word, and a token a tag
     processor.tokenizer.add_tokens(["<think>", "</think>", "<answer>", "</answer>"])
     processor.save_pretrained(folder)
@@ -141,7 +142,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     model = write_model(args.out / "lesson/untrained")
     data = write_questions(args.out / "lesson/drawings")
     flags = ["--model", model, "--data", str(data), "--out", str(args.out), "--seed", str(args.seed)]
-    train_and_show([*flags, *RECIPE.split(), *train_flags])
+    train_and_show([*flags, "--instruction", INSTRUCTION, *RECIPE.split(), *train_flags])
     report.main([str(args.out)])
 
 
