@@ -4,10 +4,8 @@ DIR/checkpoints/step-N/ holds the trained parameters and Adam's state (torch.dis
 Frozen parameters come from --model again; so does the KL reference, unless a warm-up has changed it.
 """
 
-import json
-import pickle
-import shutil
 import warnings
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -15,80 +13,78 @@ import torch.distributed.checkpoint as dcp
 from torch import Tensor
 
 import fsdp
+from internals import disk, folders, unmarked
+from internals.checkpoint_files import DataOnly, Reader, Writer, damage, write_progress  # noqa: F401
 from internals.export import export  # noqa: F401
 from internals.publishing import flush, publish  # noqa: F401
+from internals.run_folder import numbered
 
 
 def finished(folder: Path) -> list[Path]:
     """The whole checkpoints in this folder, oldest first."""
-    found = []
-    for path in folder.glob("step-*"):
-        number = path.name.removeprefix("step-")
-        if number.isdigit() and (path / "progress.json").exists():
-            found.append((int(number), path))
-    return [path for _, path in sorted(found)]
+    return [path for path in numbered(folder, "step-").values() if (path / "progress.json").exists()]
 
 
-def save(folder: Path, state: dict[str, Tensor], progress: dict[str, Any], keep: int) -> None:
-    partial = folder / "partial"
+def save(
+    folder: Path, state: dict[str, Tensor], progress: dict[str, Any], keep: int, spare: Collection[int] = ()
+) -> None:
+    """Write folder/step-N, then prune()."""
+    target = folder / f"step-{progress['step']}"
+    partial = folders.partial_path(folder / "step")
 
     def finish() -> None:
-        (partial / "progress.json").write_text(json.dumps(progress))
-        publish(partial, folder / f"step-{progress['step']}")
-        for old in finished(folder)[:-keep]:
-            shutil.rmtree(old.rename(partial))  # renamed first: a half-deleted checkpoint must not look whole
+        write_progress(partial, progress)
+        publish(partial, target, "checkpoint")
 
-    fsdp.on_first_rank(lambda: shutil.rmtree(partial, ignore_errors=True))
+    fsdp.on_first_rank(lambda: folders.discard(partial))
     try:
         with warnings.catch_warnings(action="ignore", category=UserWarning):  # it warns when run as one process
-            dcp.save(state, checkpoint_id=partial)
-    except dcp.CheckpointException as error:
-        shutil.rmtree(partial, ignore_errors=True)
+            dcp.save(state, storage_writer=Writer(partial))
+        fsdp.on_first_rank(finish)
+    except (dcp.CheckpointException, OSError) as error:
+        folders.discard(partial)
         cause = first_failure(error)
         raise OSError(
-            f"could not write {partial} ({cause.__context__ or cause}). Earlier checkpoints are intact: "
-            "free some disk space, then add --resume"
+            f"could not write {target} ({disk.describe(cause)}). Earlier checkpoints are intact: "
+            f"{disk.mend(cause)}, then add --resume"
         ) from None
-    fsdp.on_first_rank(finish)
+    fsdp.on_first_rank(lambda: prune(folder, keep, spare))
 
 
-def first_failure(error: dcp.CheckpointException) -> BaseException:
-    failure, _ = next(iter(error.failures.values()))
-    return failure
-
-
-class DataOnly(pickle.Unpickler):
-    """A checkpoint's index is a pickle, and a pickle can name any function. This admits only its plain records."""
-
-    RECORDS = {
-        "torch.distributed.checkpoint.metadata": "Metadata MetadataIndex StorageMeta TensorProperties "
-        "TensorStorageMetadata ChunkStorageMetadata _MEM_FORMAT_ENCODING",  # not the records of pickled objects
-        "torch.distributed.checkpoint.filesystem": "_StorageInfo",
-        "torch.serialization": "_get_layout",
-        "torch": "Size float32 bfloat16",
-        "pathlib": "PosixPath",
-        "pathlib._local": "PosixPath",
-    }
-
-    def find_class(self, module: str, name: str) -> Any:
-        if name not in self.RECORDS.get(module, "").split():
-            raise ValueError(f"its index names {module}.{name}, which no checkpoint of train.py does")
-        return super().find_class(module, name)
-
-
-class Reader(dcp.FileSystemReader):
-    def read_metadata(self, *args: Any, **kwargs: Any) -> Any:
-        with open(Path(self.path) / ".metadata", "rb") as file:
-            return DataOnly(file).load()
+def prune(folder: Path, keep: int, spare: Collection[int] = ()) -> None:
+    """Delete all but the newest `keep` checkpoints and those of the steps to spare. A link is the user's."""
+    ours = [path for path in finished(folder) if folders.Folder(path, "checkpoint").own()]
+    newest = ours[-keep:]
+    for step, path in numbered(folder, "step-").items():  # also those that a kill left half deleted
+        if path not in newest and step not in spare and not path.is_symlink():
+            folders.Folder(path, "checkpoint").delete()
 
 
 def load(path: Path, state: dict[str, Tensor]) -> dict[str, Any]:
     """Fill these tensors, on any number of ranks, and return the progress that was saved with them."""
+    problem = damage(path)
+    if problem:
+        raise OSError(f"cannot load {path}: {problem}. {way_back(path)}")
     try:
         with warnings.catch_warnings(action="ignore", category=UserWarning):
-            Reader(path).read_metadata()  # dcp.load would bury this error under another
             dcp.load(state, storage_reader=Reader(path))
-        return json.loads((path / "progress.json").read_text())
-    except (dcp.CheckpointException, OSError, ValueError, EOFError, pickle.UnpicklingError) as error:
-        cause = first_failure(error) if isinstance(error, dcp.CheckpointException) else error
-        raise OSError(f"cannot load {path}: {cause}. Move it away to resume from the one before") from None
+    except dcp.CheckpointException as error:
+        raise OSError(f"cannot load {path}: {disk.describe(first_failure(error))}. {way_back(path)}") from None
+    return unmarked.read_object(path / "progress.json")
+
+
+def way_back(damaged: Path) -> str:
+    """Names the newest sound checkpoint before this one."""
+    siblings = finished(damaged.parent)
+    earlier = siblings[: siblings.index(damaged)] if damaged in siblings else []
+    for path in reversed(earlier):
+        if not damage(path):
+            return f"The last sound checkpoint is {path}: to resume from it, move the later ones away"
+    return "There is no sound checkpoint before it: restore it from a copy, or start again with --overwrite"
+
+
+def first_failure(error: BaseException) -> BaseException:
+    """torch gathers every rank's error into one."""
+    if isinstance(error, dcp.CheckpointException):
+        error, _ = next(iter(error.failures.values()))
+    return error

@@ -20,7 +20,7 @@ from internals.filtering.encoders import encoder
 from internals.filtering.progress import EXAMPLES, OUTCOMES, Record  # noqa: F401
 from internals.filtering.ranks import RANK, RANKS, gather, store  # noqa: F401
 from internals.filtering.sampling import sample_of  # noqa: F401
-from internals.filtering.saving import FORMAT_VERSION, check_out, write  # noqa: F401
+from internals.filtering.saving import FORMAT_VERSION, claim_out, write  # noqa: F401
 from shards import Entry, Shard, find_shards
 from tasks import Triplet
 
@@ -152,13 +152,13 @@ def main(argv: Sequence[str] | None = None) -> None:
     args = parse(argv)
     try:
         shards = find_shards(args.source, args.images, args.keep_downloads)
-        check_out(args.out, args.source, shards)
         order = sampling.random_order(shards, args.seed)
-        if RANK == 0:
-            announce(order, args)
-        used = list(filter_all(order, args))
-        if RANK == 0:
-            summarise(sampling.source_order(used, shards), args)
+        with claim_out(args.out, args.source, shards):
+            if RANK == 0:
+                announce(order, args)
+            used = list(filter_all(order, args))
+            if RANK == 0:
+                summarise(sampling.source_order(used, shards), args)
     except (ValueError, OSError) as error:
         sys.exit(f"error: {error}")
     except KeyboardInterrupt:

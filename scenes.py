@@ -14,6 +14,8 @@ from pathlib import Path
 
 from PIL import Image, ImageDraw
 
+from internals import folders
+
 COLOURS = {"red": "#e01818", "green": "#10a020", "blue": "#1840e8"}
 SHAPES = ("circle", "square", "triangle", "star", "diamond", "pentagon", "hexagon", "cross")
 CORNERS = {"diamond": 4, "pentagon": 5, "hexagon": 6, "circle": 72}  # of the regular polygons
@@ -143,17 +145,18 @@ def write_scenes(folder: Path, count: int | None = None, seed: int = 0, test: in
 
     The first `test` of them go into test.jsonl instead.
     """
-    rows = draw_triplets(folder, count, seed)
-    if not 0 <= test < len(rows):
-        raise ValueError(f"there are {len(rows)} triplets: give a --test from 0 to {len(rows) - 1}")
-    lines = [json.dumps(row) + "\n" for row in rows]
-    test_file = folder / "test.jsonl"
-    test_file.unlink(missing_ok=True)  # an older one could hold triplets that this call gives to training
-    if test:
-        test_file.write_text("".join(lines[:test]))
-    triplet_file = folder / "triplets.jsonl"
-    triplet_file.write_text("".join(lines[test:]))
-    return triplet_file
+    with folders.claim(folder, "scenes") as claimed, folders.partial_for(folder / "scenes") as drawn:
+        rows = draw_triplets(drawn, count, seed)
+        if not 0 <= test < len(rows):
+            raise ValueError(f"there are {len(rows)} triplets: give a --test from 0 to {len(rows) - 1}")
+        lines = [json.dumps(row) + "\n" for row in rows]
+        (drawn / "triplets.jsonl").write_text("".join(lines[test:]))
+        if test:
+            (drawn / "test.jsonl").write_text("".join(lines[:test]))
+        claimed.move_in(folders.files_in(drawn))
+        if not test:
+            claimed.delete(["test.jsonl"])  # an older one could hold triplets that this call gives to training
+    return folder / "triplets.jsonl"
 
 
 if __name__ == "__main__":

@@ -14,6 +14,7 @@ import torch.distributed as dist
 
 from internals import signals
 from internals.collectives import meet
+from internals.gpu import has_gpu
 
 TIMEOUT = datetime.timedelta(hours=2)  # ranks wait this long for rank 0 to check the data or write the model
 HAND_OVER = datetime.timedelta(seconds=10)  # a failed rank waits this long for a killed one, which never answers
@@ -47,7 +48,7 @@ def ranks() -> Iterator[torch.device]:
 
 
 def choose_device() -> torch.device:
-    if not torch.cuda.is_available():
+    if not has_gpu():
         return torch.device("cpu")
     device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
     if device.index >= torch.cuda.device_count():

@@ -4,6 +4,7 @@ import json
 import math
 import os
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ import torch
 import memory
 from internals import run_folder, terminal
 from internals.collectives import gather, rank
+from internals.folders import Folder, files_in
 from internals.terminal import Metrics
 from learner import Group
 from settings import Settings
@@ -31,9 +33,7 @@ class RunLog:
             return
         run_folder.start(settings, facts, sizes)
         if settings.tensorboard:
-            from torch.utils.tensorboard import SummaryWriter
-
-            self.board = SummaryWriter(str(self.folder / "tensorboard"), purge_step=step + 1)
+            self.board = open_board(self.folder, step)
         self.terminal = terminal.Terminal(step, settings.last_step)
         self.bar = self.terminal.bar
 
@@ -83,6 +83,17 @@ class RunLog:
             validations = [record for record in map(json.loads, file) if "val" in record]
         if table and validations:
             terminal.print_before_and_after(validations[0], validations[-1])
+
+
+def open_board(folder: Path, step: int) -> Any:
+    """TensorBoard names its own file."""
+    from torch.utils.tensorboard import SummaryWriter
+
+    board = folder / "tensorboard"
+    before = files_in(board)
+    writer = SummaryWriter(str(board), purge_step=step + 1)
+    Folder(folder, "train").adopt(f"tensorboard/{name}" for name in files_in(board) if name not in before)
+    return writer
 
 
 def finite_or_none(value: Any) -> Any:

@@ -1,34 +1,65 @@
 """Whether a run may start in a folder, and what it writes there first."""
 
 import contextlib
-import fcntl
 import importlib.metadata
 import json
 import os
-import shutil
+import re
 from collections.abc import Iterator
-from dataclasses import asdict, fields
+from dataclasses import asdict, fields, replace
 from pathlib import Path
 from typing import Any
 
+from internals import folders, restarts, unmarked
+from internals.folders import Folder
+from internals.publishing import EXPORT
 from settings import Settings, dashed
 
 FORMAT_VERSION = 1
 LOGS = ("metrics.jsonl", "samples.jsonl")
-OURS = ("checkpoints", "model", "tensorboard", "report.html", *LOGS, "config.json")  # all that --overwrite deletes
+EXPORTS = ("model", "adapter")
+CODE = "from-step-"  # the folders in code/
+OURS = ("checkpoints", *EXPORTS, "code", "tensorboard", "report.html", *LOGS, "config.json")  # where a run writes
+# What an export may write, or a loader would take for a part of it.
+MODEL_FILE = (
+    r"(\w+_)?config\.json|(adapter_)?model(-\d+-of-\d+)?\.safetensors(\.index\.json)?|chat_template\.(json|jinja)"
+    r"|(tokenizer|vocab|added_tokens|special_tokens_map)\.json|merges\.txt"
+)
+
+
+@contextlib.contextmanager
+def lock_folder(folder: Path, active: bool) -> Iterator[None]:
+    """Keep every other command out of the run folder."""
+    with folders.claim(folder, "train") if active else contextlib.nullcontext():
+        yield
+
+
+def continued(settings: Settings) -> Settings:
+    """The settings, with what carries over from the run in their folder."""
+    if not unmarked.is_run(settings.folder):
+        return settings
+    launch = Folder(settings.folder, "train").read().get("launch", {})
+    if restarts.is_restart(launch, if_unsure=settings.overwrite):
+        settings = replace(settings, resume=True, overwrite=False)
+    if settings.resume and read_config(settings.folder).get("keep_best"):  # or the next save would delete the best
+        settings = replace(settings, keep_best=True)
+    return settings
 
 
 def check_folder(settings: Settings, fingerprint: str | None = None) -> None:
     """Refuse to overwrite a run unasked, or to resume it as a different run. Without a fingerprint: the first only."""
     folder = settings.folder
-    if not any((folder / name).exists() for name in OURS):
+    refuse_unusable_folders(folder)
+    if not unmarked.is_run(folder):
+        refuse_users_files(folder)
         return
-    if settings.overwrite:
-        refuse_to_delete(settings.model, folder)
-        refuse_to_delete(settings.data, folder)
-        return
-    if not settings.resume:
+    if not settings.resume and not settings.overwrite:
         raise ValueError(f"{folder} already holds a run: add --resume or --overwrite, or choose another --out")
+    if fingerprint is None:
+        check_room_to_write(folder)
+    if settings.overwrite:
+        check_overwrite(folder, settings.model)
+        return
     saved = read_config(folder)
     if fingerprint is None:
         return
@@ -37,21 +68,100 @@ def check_folder(settings: Settings, fingerprint: str | None = None) -> None:
         differences.insert(0, f"the data in {settings.data} differs from what {saved['data']} held")
     if differences:
         raise ValueError(f"cannot resume {folder}: {'; '.join(differences)}. Undo that, or choose another --out")
+    if lost_checkpoints(folder) and not is_finished(folder, settings.last_step):
+        raise ValueError(
+            f"cannot resume {folder}: it has trained {last_logged_step(folder)} steps, but its checkpoints are gone. "
+            "Put them back, start again with --overwrite, or choose another --out"
+        )
 
 
-def refuse_to_delete(needed: str | None, folder: Path) -> None:
-    for name in OURS:
-        if needed and os.path.realpath(needed).startswith(os.path.realpath(folder / name)):
-            raise ValueError(f"--overwrite would delete {needed}, which this run needs: choose another --out")
+def refuse_unusable_folders(folder: Path) -> None:
+    for name in ("checkpoints", *EXPORTS, "code"):
+        path = folder / name
+        if path.is_symlink() and not path.exists():
+            raise ValueError(f"{path} is a link to {path.readlink()}, which does not exist: make or mount that folder")
+        if path.is_file():
+            raise ValueError(f"{path} is a file, and a run needs that name: move it away, or choose another --out")
+
+
+def refuse_users_files(folder: Path) -> None:
+    """Where there is no run, nothing is a run's: not even a model or a checkpoint that was copied from one."""
+    taken = [folder / name for name in ("config.json", *LOGS) if os.path.lexists(folder / name)]
+    taken += [folder / name for name in EXPORTS if unmarked.named(folder / name, MODEL_FILE)]
+    taken += [step.path for step in checkpoints_of(folder) if unmarked.named(step.path, unmarked.CHECKPOINT_FILE)]
+    if taken:
+        raise ValueError(
+            f"{folder} holds no run of train.py, and a run would replace {taken[0]}: "
+            "move that away, or choose another --out"
+        )
+
+
+def check_room_to_write(folder: Path) -> None:
+    """Find a user's file that is in the way before training, and not at a save or at the export."""
+    Folder(folder, "train").check(["config.json", *LOGS])
+    for checkpoint in checkpoints_of(folder):
+        checkpoint.check(unmarked.named(checkpoint.path, unmarked.CHECKPOINT_FILE))
+    for export in exports_of(folder):
+        export.check(unmarked.named(export.path, MODEL_FILE))
+
+
+def check_overwrite(folder: Path, model: str) -> None:
+    for part in [*exports_of(folder), *checkpoints_of(folder)]:
+        if os.path.realpath(model) == os.path.realpath(part.path):
+            raise ValueError(f"--overwrite would delete {model}, which this run needs: choose another --out")
+    for checkpoint in checkpoints_of(folder):
+        if checkpoint.path.is_symlink() and checkpoint.own():
+            raise ValueError(f"--overwrite would delete what {checkpoint.path} links to: remove the link first")
+
+
+def numbered(folder: Path, prefix: str) -> dict[int, Path]:
+    """The folders that are named by the prefix and a step, in the order of their steps."""
+    paths = [path for path in folder.glob("*") if re.fullmatch(f"{prefix}(0|[1-9][0-9]*)", path.name)]
+    return dict(sorted((int(path.name.removeprefix(prefix)), path) for path in paths))
+
+
+def checkpoints_of(folder: Path) -> list[Folder]:
+    return [Folder(path, "checkpoint") for path in numbered(folder / "checkpoints", "step-").values()]
+
+
+def exports_of(folder: Path) -> list[Folder]:
+    return [Folder(folder / name, EXPORT) for name in EXPORTS]
+
+
+def lost_checkpoints(folder: Path) -> bool:
+    """Whether the run has saved, and has no checkpoint left. One that was killed before its first save starts again."""
+    if not unmarked.is_run(folder) or any(part.own(["progress.json"]) for part in checkpoints_of(folder)):
+        return False
+    has_saved = Folder(folder, "train").read().get("has_saved")
+    is_past_a_save = last_logged_step(folder) > read_config(folder)["save_every"]  # release 0.1 made no note
+    return has_saved or is_past_a_save or is_exported(folder)
+
+
+def note_first_save(folder: Path) -> None:
+    Folder(folder, "train").update(has_saved=True)
+
+
+def is_finished(folder: Path, last_step: int) -> bool:
+    return is_exported(folder) and last_logged_step(folder) >= last_step
+
+
+def is_exported(folder: Path) -> bool:
+    return (folder / "model/config.json").exists()
+
+
+def last_logged_step(folder: Path) -> int:
+    return max((record["step"] for record in logged_metrics(folder)), default=0)
+
+
+def logged_metrics(folder: Path) -> Iterator[dict[str, Any]]:
+    """Without a last line that a kill has torn."""
+    with contextlib.suppress(FileNotFoundError, ValueError), open(folder / "metrics.jsonl") as file:
+        yield from map(json.loads, file)
 
 
 def read_config(folder: Path) -> dict[str, Any]:
-    file = folder / "config.json"
-    try:
-        saved = json.loads(file.read_text())
-        version = saved["format_version"]
-    except (OSError, ValueError, KeyError) as error:
-        raise ValueError(f"cannot resume: {file} is not a run's ({error}). Choose another --out") from error
+    saved = unmarked.read_object(folder / "config.json")
+    version = saved["format_version"]
     if version > FORMAT_VERSION:
         raise ValueError(f"{folder} has format {version}, and this release reads up to {FORMAT_VERSION}: upgrade")
     return saved
@@ -76,34 +186,32 @@ def changed_settings(saved: dict[str, Any], settings: Settings) -> list[str]:
 def start(settings: Settings, facts: dict[str, Any], log_sizes: dict[str, int]) -> None:
     """Write config.json, and cut the logs back to these sizes."""
     folder = settings.folder
-    if settings.overwrite:
-        for name in OURS:
-            if (folder / name).is_dir():
-                shutil.rmtree(folder / name)
-            else:
-                (folder / name).unlink(missing_ok=True)
+    run = Folder(folder, "train")
+    if not unmarked.is_run(folder):
+        run.marker.unlink(missing_ok=True)  # `rm RUN/*` leaves it
+    elif not run.marker.exists():
+        Folder(folder / "checkpoints/partial", "checkpoint").delete()  # where release 0.1 saved to
+    if settings.overwrite and unmarked.is_run(folder):
+        delete_run(folder)
+
     versions = {name: importlib.metadata.version(name) for name in ("torch", "transformers", "pillow")}
     config = {"format_version": FORMAT_VERSION, **asdict(settings), **facts, "versions": versions}
-    partial = folder / "config.partial"
-    partial.write_text(json.dumps(config, indent=2) + "\n")
-    partial.replace(folder / "config.json")
+    run.write("config.json", json.dumps(config, indent=2) + "\n")
+    run.update(launch=restarts.this_launch())
+    run.open_logs(LOGS)
     for name in LOGS:
         with open(folder / name, "ab") as file:  # drops what was logged after the checkpoint
             file.truncate(min(file.tell(), log_sizes.get(name, 0)))
 
 
-@contextlib.contextmanager
-def lock_folder(folder: Path, active: bool) -> Iterator[None]:
-    """Keep a second trainer out of the run folder."""
-    if not active:
-        yield
-        return
-    folder.mkdir(parents=True, exist_ok=True)
-    with open(folder / ".lock", "w") as lock:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise OSError(f"another run is writing to {folder}: stop it, or choose another --out") from None
-        except OSError:
-            pass  # some network file systems have no locks
-        yield
+def delete_run(folder: Path) -> None:
+    """All but config.json, so that the folder is still known as a run's after a kill. The logs go last."""
+    records = [Folder(path, EXPORT) for path in numbered(folder / "code", CODE).values()]
+    for part in [*exports_of(folder), *checkpoints_of(folder), *records]:
+        part.delete()
+    for target in ("checkpoints/step", *EXPORTS):
+        folders.discard(folders.partial_path(folder / target))
+    Folder(folder, "report").delete(["report.html"])
+    run = Folder(folder, "train")
+    run.delete(run.listing().keys() - {"config.json"})
+    run.update(has_saved=False)

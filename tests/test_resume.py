@@ -2,12 +2,10 @@
 
 import os
 import pickle
-import random
 import resource
 import shutil
 import signal
 import subprocess
-import time
 from pathlib import Path
 
 import pytest
@@ -17,6 +15,7 @@ import checkpoint
 import fsdp
 import runlog
 import train
+from commands import killed
 from helpers import (
     ON_CPU,
     ROOT,
@@ -89,22 +88,27 @@ def test_kill_9_at_many_moments(tiny, scene_file, tmp_path):
         flags(tiny("qwen"), scene_file, tmp_path / name, f"{LONG} --steps 16 --save-every 1 --keep 1") for name in "ab"
     )
     run_ranks(1, train_with_random_reward, whole)
-    run, rng, mid_save = tmp_path / "b", random.Random(0), 0
-    for attempt in range(12):
-        target = logged(run) + attempt % 2
-        [process] = start_ranks(1, train_with_random_reward, parts)
-        wait_for(lambda: logged(run) > target or not process.is_alive())  # noqa: B023
-        if attempt % 2:
-            time.sleep(rng.random() * 0.1)
-        else:
-            wait_for(lambda: (run / "checkpoints/partial").exists() or not process.is_alive())  # noqa: B023
-        assert exit_codes([process], 0)[0] in (0, -9)
-        mid_save += (run / "checkpoints/partial").exists()
-        with open(run / "metrics.jsonl", "a") as file:
-            file.write('{"step": 99, "to')
+    run = tmp_path / "b"
+    for count, ending, left in [  # before the count-th change to a path with this ending, and what then lies there
+        (1, "metrics.jsonl", "config.json"),
+        (3, "cr3-partial-step/__0_0.distcp", "checkpoints/cr3-partial-step"),
+        (2, ".metadata.tmp", "checkpoints/cr3-partial-step/__0_0.distcp"),
+        (2, "cr3-partial-step/progress.json", "checkpoints/cr3-partial-step/.metadata"),
+        (1, "cr3-partial-step/cr3-partial-.cr3-checkpoint.json", "checkpoints/cr3-partial-step/checksums.json"),
+        (1, "step-3/progress.json", "checkpoints/step-4/progress.json"),  # before the older one is pruned
+        (1, "step-4/__0_0.distcp", "checkpoints/step-4"),  # halfway through that
+        (9, "metrics.jsonl", "checkpoints"),
+        (2, "samples.jsonl", "checkpoints"),
+        (1, "model/cr3-partial-.cr3-export.json", "checkpoints/step-17"),
+    ]:
+        assert exit_codes(start_ranks(1, killed, (run, count, ending), train_with_random_reward, parts)) == [-9], ending
+        assert (run / left).exists(), ending
+        if (run / "metrics.jsonl").exists():
+            with open(run / "metrics.jsonl", "a") as file:
+                file.write('{"step": 99, "to')
     run_ranks(1, train_with_random_reward, parts)
     assert_same_run(tmp_path / "a", run)
-    assert mid_save >= 2
+    assert os.listdir(run / "checkpoints") == ["step-17"] and not list(run.glob("*partial*"))
 
 
 def with_a_full_disk(argv):
@@ -152,7 +156,7 @@ def test_loading_a_checkpoint_runs_no_code_from_it(tiny, scene_file, tmp_path):
 def test_torchrun_restarts_a_killed_rank_and_passes_on_sigterm(tiny, scene_file, tmp_path):
     run, argv = (
         tmp_path / "run",
-        flags(tiny("qwen"), scene_file, tmp_path / "run", "--steps 5000 --save-every 3 --resume"),
+        flags(tiny("qwen"), scene_file, tmp_path / "run", "--steps 5000 --save-every 3 --overwrite"),
     )
     agent = subprocess.Popen(
         torchrun("--nproc-per-node", 2, "--max-restarts", 1, "train.py", *argv), cwd=ROOT, env=os.environ | ON_CPU
@@ -160,6 +164,7 @@ def test_torchrun_restarts_a_killed_rank_and_passes_on_sigterm(tiny, scene_file,
     try:
         wait_for(lambda: logged(run) >= 4)
         worker = subprocess.check_output(["pgrep", "-P", str(agent.pid)]).split()[-1]
+        first_line = (run / "metrics.jsonl").read_text().splitlines()[0]  # holds a time, so no two are equal
         os.kill(int(worker), signal.SIGKILL)
         reached = logged(run)
         wait_for(lambda: logged(run) >= reached + 5)
@@ -168,4 +173,5 @@ def test_torchrun_restarts_a_killed_rank_and_passes_on_sigterm(tiny, scene_file,
         agent.wait(100)
     steps = [line["step"] for line in history(run) if "phase" in line]
     assert steps == list(range(1, len(steps) + 1))
+    assert (run / "metrics.jsonl").read_text().startswith(first_line)  # the restart resumed, despite --overwrite
     assert checkpoint.finished(run / "checkpoints")[-1].name == f"step-{len(steps)}"

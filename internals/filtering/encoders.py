@@ -10,12 +10,13 @@ from shards import first_line
 @functools.cache
 def encoder(kind: str, name: str) -> Any:
     """SBERT for "text", else DINOv2's processor and model. A run that has all of its scores loads neither."""
-    import torch
     import transformers
+
+    from internals.gpu import has_gpu
 
     transformers.logging.disable_progress_bar()
     local_rank = os.environ.get("LOCAL_RANK", 0)
-    device = f"cuda:{local_rank}" if torch.cuda.is_available() else "cpu"
+    device = f"cuda:{local_rank}" if has_gpu() else "cpu"
     try:
         if kind == "text":
             from sentence_transformers import SentenceTransformer

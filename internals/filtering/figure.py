@@ -8,6 +8,7 @@ from typing import Any
 from PIL import Image
 
 from internals.filtering.progress import EXAMPLES, Record
+from internals.folders import Folder
 from internals.images import load_image
 
 SIDE = 256  # of an example's image, in pixels
@@ -32,7 +33,8 @@ def save_figure(
         for axes, record in zip(column, examples[outcome], strict=False):
             draw_pair(axes, record, outcome, out)
             label_pair(axes, record, outcome, kinds=scores.keys())
-    figure.savefig(out / "filter.png", dpi=100)
+    with Folder(out, "filter").writing("filter.png") as file:
+        figure.savefig(file, dpi=100)
 
 
 def draw_histogram(axes: Any, kind: str, scores: Sequence[float], threshold: float) -> None:

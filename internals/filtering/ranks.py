@@ -1,7 +1,9 @@
 """How the filter's ranks tell each other a number."""
 
+import contextlib
 import functools
 import os
+from collections.abc import Iterator
 from datetime import timedelta
 from typing import Any
 
@@ -27,3 +29,22 @@ def gather(name: str, value: int) -> list[int]:
     shared = store()
     shared.set(f"{name}/{RANK}", str(value))
     return [int(shared.get(f"{name}/{rank}")) for rank in range(RANKS)]
+
+
+@contextlib.contextmanager
+def follow_first_rank(complaint: str) -> Iterator[None]:
+    """The other ranks wait here until rank 0 is through, and raise if it has raised."""
+    if RANKS == 1:
+        yield
+        return
+    from internals.launch import agree_on_attempt
+
+    name = f"first/{agree_on_attempt(store(), RANK, RANKS)}"  # what an earlier attempt was told no longer holds
+    is_through = False
+    try:
+        yield
+        is_through = True
+    finally:
+        first, *_ = gather(name, int(is_through))
+    if not first:
+        raise OSError(complaint)

@@ -8,7 +8,8 @@ from typing import Any
 
 from internals.filtering.progress import EXAMPLES, OUTCOMES, Record, Rule
 from internals.filtering.sampling import Place
-from internals.filtering.saving import FORMAT_VERSION, write
+from internals.filtering.saving import FORMAT_VERSION
+from internals.folders import Folder
 
 ERRORS_SHOWN = 5
 
@@ -61,7 +62,8 @@ def add_example(examples: list[Record], record: Record, outcome: str) -> None:
 
 def save(summary: Summary, out: Path, settings: dict[str, Any]) -> None:
     lines = [line + "\n" for _, line in sorted(summary.kept)]
-    write(out / "triplets.jsonl", "".join(lines))
+    folder = Folder(out, "filter")
+    folder.write("triplets.jsonl", "".join(lines))
     content = {
         "format_version": FORMAT_VERSION,
         "settings": settings,
@@ -69,7 +71,7 @@ def save(summary: Summary, out: Path, settings: dict[str, Any]) -> None:
         "unreadable": summary.errors,
     }
     text = json.dumps(content, indent=2, default=str)
-    write(out / "filter.json", text + "\n")
+    folder.write("filter.json", text + "\n")
 
 
 def show(summary: Summary, out: Path) -> None:

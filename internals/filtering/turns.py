@@ -9,7 +9,7 @@ from tqdm import tqdm
 from internals.filtering.progress import Record, Rule
 from internals.filtering.ranks import RANK, RANKS, gather
 from internals.filtering.sampling import Share, quotas_of, sample_of
-from internals.filtering.saving import load_scores, save_scores
+from internals.filtering.saving import load_scores, save_scores, scratch_folder
 from shards import Entry, Shard
 
 # Takes a shard's entries and records, the indices of the records to complete, and a folder for images.
@@ -26,7 +26,7 @@ def take_turns(
     filter_shard: FilterShard,
 ) -> Iterator[Share]:
     """Go on until the sample has `size` entries. Every rank yields every shard that is used, with its quota."""
-    scratch = out / "scores" / f"scratch-{RANK}"
+    scratch = scratch_folder(out, RANK)
 
     def take_turn(start: int, left: int) -> list[int]:
         """Filter this rank's shard of the turn. Returns every rank's quota."""

@@ -1,0 +1,280 @@
+"""What a run saves, and what it refuses to start from, save or export."""
+
+import errno
+import json
+import os
+import random
+import shutil
+import subprocess
+import sys
+import types
+import warnings
+import weakref
+
+import pytest
+import torch
+import transformers
+
+import ask
+import checkpoint
+import scenes
+import train
+from commands import contents, run_evaluate, run_train
+from helpers import history
+from internals import checkpoint_files, disk, gpu, provenance
+from internals.filtering.encoders import encoder
+from learner import Learner
+
+
+@pytest.fixture(scope="module")
+def data(tmp_path_factory):
+    return scenes.write_scenes(tmp_path_factory.mktemp("few"), count=4)
+
+
+@pytest.fixture
+def run(tiny, data, tmp_path):
+    def run(more="", model=None):
+        run_train(model or tiny("qwen"), data, tmp_path / "run", more)
+        return tmp_path / "run"
+
+    return run
+
+
+def saved(folder):
+    return sorted(int(name.removeprefix("step-")) for name in os.listdir(folder / "checkpoints"))
+
+
+def size_of(folder):
+    return sum(map(len, contents(folder).values()))
+
+
+def test_a_save_holds_only_a_piece_of_the_state_at_a_time(tmp_path, monkeypatch):
+    """Like a tensor on a GPU, a view is copied before it is written."""
+    state = dict(zip(map(str, range(40)), torch.randn(40, 1000), strict=True))
+    copies, live, original = [], [], torch.save
+
+    def counting(tensor, file):
+        copies.append(weakref.ref(tensor))
+        live.append(sum(copy() is not None for copy in copies))
+        original(tensor, file)
+
+    monkeypatch.setattr(torch, "save", counting)
+    monkeypatch.setattr(checkpoint_files, "PIECE_BYTES", 3 * 4000)
+    checkpoint.save(tmp_path, state, {"step": 1}, keep=1)
+    assert len(live) == 40 and max(live) <= 3
+    some = {name: torch.zeros(1000) for name in ("0", "17", "39")}
+    assert checkpoint.load(tmp_path / "step-1", some) == {"step": 1}
+    assert all(torch.equal(tensor, state[name]) for name, tensor in some.items())
+
+
+def test_damage_to_any_file_of_a_checkpoint_is_named_with_the_way_back(tmp_path):
+    rng, state = random.Random(0), {name: torch.randn(3000) for name in "abc"}
+    for step in (1, 2, 3):
+        checkpoint.save(tmp_path, state, {"step": step, "dealt": 10**70}, keep=3)
+    (tmp_path / "step-2/__0_0.distcp").write_bytes(b"")
+    for name, whole in contents(tmp_path / "step-3").items():
+        starts = [rng.randrange(len(whole) - 64) for _ in range(25)]
+        changed = [whole[:start] + rng.randbytes(64) + whole[start + 64 :] for start in starts]
+        for content in [*changed, whole[: len(whole) // 2], b""]:
+            (tmp_path / "step-3" / name).write_bytes(content)
+            with pytest.raises(OSError, match=rf"step-3: {name} is damaged \(.+\).* sound checkpoint is .*step-1:"):
+                checkpoint.load(tmp_path / "step-3", {"a": torch.zeros(3000)})
+        (tmp_path / "step-3" / name).write_bytes(whole)
+
+
+@pytest.mark.parametrize(
+    ("error", "message"),
+    [
+        (OSError(errno.ENOSPC, os.strerror(errno.ENOSPC)), "No space left.*free some disk space"),
+        (OSError(errno.EROFS, os.strerror(errno.EROFS)), "Read-only file system.*mend that"),
+        (MemoryError(), "MemoryError.*mend that"),
+    ],
+)
+def test_a_failed_save_gives_its_real_cause(tmp_path, monkeypatch, error, message):
+    def fail(*_):
+        raise error
+
+    monkeypatch.setattr(torch, "save", fail)
+    with pytest.raises(OSError, match=message):
+        checkpoint.save(tmp_path, {"a": torch.zeros(3)}, {"step": 1}, keep=1)
+    assert not os.listdir(tmp_path)
+
+
+def test_a_failed_export_gets_a_sentence_and_leaves_the_earlier_one(run, monkeypatch):
+    folder = run()
+    before = contents(folder / "model")
+    original = transformers.PreTrainedModel.save_pretrained
+
+    def fail(*arguments, **options):
+        original(*arguments, **options)
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    with monkeypatch.context() as patch, pytest.raises(SystemExit, match="could not export .*No space.*--resume"):
+        patch.setattr(transformers.PreTrainedModel, "save_pretrained", fail)
+        run("--resume --steps 3")
+    assert contents(folder / "model") == before and not list(folder.glob("*partial*"))
+    assert contents(run("--resume --steps 3") / "model") != before
+
+
+def test_a_base_model_with_other_weights_is_refused(run, tiny, tmp_path):
+    base = shutil.copytree(tiny("qwen"), tmp_path / "base")
+    before = contents(folder := run("--lora-rank 2", base))
+    weights = bytearray((base / "model.safetensors").read_bytes())
+    weights[-4] ^= 1
+    (base / "model.safetensors").write_bytes(weights)
+    with pytest.raises(SystemExit, match=r"weights of .*base .*model.safetensors differs.*step-2"):
+        run("--lora-rank 2 --resume --steps 3", base)
+    assert contents(folder) == before
+
+
+def test_a_run_without_its_checkpoints_is_not_started_again(run, capsys):
+    shutil.rmtree((folder := run("--save-every 100")) / "checkpoints")
+    before = contents(folder)
+    run("--resume")
+    assert "This run is finished" in capsys.readouterr().out
+    with pytest.raises(SystemExit, match="trained 2 steps, but its checkpoints are gone"):
+        run("--resume --steps 3")
+    assert contents(folder) == before
+    shutil.rmtree(folder / "model")
+    with pytest.raises(SystemExit, match="its checkpoints are gone"):
+        run("--resume")
+
+
+def test_a_restart_by_torchrun_resumes_only_its_own_run(run, monkeypatch, capsys):
+    def attempt(agent, count, more):
+        monkeypatch.setenv("TORCHELASTIC_MAX_RESTARTS", "3")
+        monkeypatch.setenv("TORCHELASTIC_RESTART_COUNT", str(count))
+        monkeypatch.setenv("TORCHELASTIC_ERROR_FILE", f"/logs/{agent}/attempt_{count}/0/error.json")
+        run(f"--steps 1 {more}")
+        return "resuming" in capsys.readouterr().out
+
+    assert not attempt("first", 0, "") and attempt("first", 1, "")
+    assert not attempt("second", 1, "--overwrite")  # its attempt 0 died before it had deleted anything
+    assert attempt("second", 2, "--overwrite")
+
+
+@pytest.mark.parametrize(("value", "more"), [(torch.nan, ""), (3e38, ""), (torch.nan, "--save-every 2")])
+def test_a_model_that_has_diverged_is_neither_saved_nor_exported(run, tmp_path, monkeypatch, value, more):
+    original, steps = Learner.optimizer_step, []
+
+    def diverging(learner, lr):
+        steps.append(original(learner, lr))
+        if len(steps) == 3:
+            learner.policy.model.lm_head.weight.data.fill_(value)
+        return steps[-1]
+
+    monkeypatch.setattr(Learner, "optimizer_step", diverging)
+    with pytest.raises(SystemExit, match="diverged.*last good checkpoint is .*step-2"):
+        run(f"--steps 9 --keep 1 {more}")
+    assert saved(tmp_path / "run") == [2] and not (tmp_path / "run/model").exists() and len(steps) <= 4
+
+
+def test_the_disk_is_checked_before_training(run, tmp_path, monkeypatch):
+    folder = run()
+    one, model = size_of(folder / "checkpoints/step-2"), size_of(folder / "model")
+
+    def fits(free, more):
+        monkeypatch.setattr(shutil, "disk_usage", lambda path: types.SimpleNamespace(free=free))
+        monkeypatch.setattr("internals.run.Run.open_logs", lambda *_: sys.exit("fits"))
+        with pytest.raises(SystemExit, match="fits|needs .* MB of disk space") as stop:
+            run(more)
+        return stop.value.code == "fits"
+
+    before = contents(folder)
+    for needed, more in [
+        (one, "--resume --steps 9"),  # a third checkpoint, until the oldest goes
+        (one - model, "--overwrite --steps 9"),
+        (model, "--resume"),
+    ]:
+        assert fits(1.15 * needed, more) and not fits(0.85 * needed, more), more
+    assert fits(0.1 * one, "--overwrite") and fits(0, "--resume --skip-disk-check") and contents(folder) == before
+
+
+def test_a_link_is_checked_on_the_disk_that_it_leads_to(tmp_path, monkeypatch):
+    (tmp_path / "checkpoints").symlink_to("/dev")  # another device, on any Linux; nothing is written
+    needs = [disk.Need(tmp_path / "checkpoints", 90, 60, 0), disk.Need(tmp_path / "model", 0, 10, 0)]
+    free = {"/dev": 90, str(tmp_path): 10}
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: types.SimpleNamespace(free=free[str(path)]))
+    disk.check(needs)
+    free["/dev"] = 89
+    with pytest.raises(OSError, match="for checkpoints/, and /dev has"):
+        disk.check(needs)
+
+
+def test_the_best_checkpoint_stays_beside_the_latest_across_resumes(run, tmp_path, monkeypatch, capsys):
+    accuracies = {0: 0.95, 2: 0.3, 4: 0.2, 6: 0.6, 8: 0.6, 9: 0.7, 10: 0.1, 12: 0.65}
+    now = []
+
+    def due(settings, step):
+        now.append(step)
+        return step % 2 == 0 or step == settings.last_step
+
+    monkeypatch.setattr(train, "validation_is_due", due)
+    monkeypatch.setattr(train, "validate", lambda *_: {"val": {"citm": accuracies[now[-1]]}})
+    more = "--val-size 1 --save-every 4 --keep 1 --resume --steps"
+    assert saved(run(f"--keep-best {more} 4")) == [2, 4]
+    assert saved(run(f"{more} 8")) == [6, 8]  # the flag carries over
+    assert saved(run(f"--keep-best {more} 9")) == [9]
+    assert saved(run(f"--keep-best {more} 10")) == [9, 10]  # though step 9's validation has left the log
+    assert saved(folder := run(f"--keep-best {more} 12")) == [9, 12]
+    last = capsys.readouterr().out.splitlines()[-1]
+    assert last.endswith("checkpoints/step-9, with 70.0% on validation; the untrained model had 95.0%")
+    assert [line["step"] for line in history(folder) if "phase" in line] == list(range(1, 13))
+    with pytest.raises(SystemExit, match="no rows are held out"):
+        run("--keep-best --overwrite")
+
+
+def test_a_run_records_its_code_and_a_resume_on_other_code_says_so(tmp_path):
+    def git(*arguments, cwd=tmp_path / "code"):
+        who = ["-c", "user.name=test", "-c", "user.email=test@example.org"]
+        return subprocess.check_output(["git", *who, *map(str, arguments)], cwd=cwd, text=True).strip()
+
+    def record(steps_done):
+        return provenance.record(provenance.current_code(reward, root), tmp_path / "run", steps_done)
+
+    root, reward = tmp_path / "code", tmp_path / "reward.py"
+    for file in (root / "train.py", root / "internals/a.py", root / "venv/cr3/train.py", reward):
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.write_text("x = 1\n")
+    for step in ("init -q", "add train.py internals", "commit -qm first"):
+        git(*step.split())
+    assert record(0) is None and record(4) is None and os.listdir(tmp_path / "run/code") == ["from-step-1"]
+    first = contents(tmp_path / "run/code/from-step-1")
+    assert json.loads(first["code.json"])["commit"] == git("rev-parse", "HEAD") and "changes.patch" not in first
+
+    for file in (root / "train.py", root / "internals/new.py", reward):
+        file.write_text("x = 2\n")
+    assert "with uncommitted changes" in (warning := record(4)) and "the reward's file has changed" in warning
+    git("clone", "-q", root, tmp_path / "clone")
+    git("apply", tmp_path / "run/code/from-step-5/changes.patch", cwd=tmp_path / "clone")
+    assert provenance.current_code(reward, tmp_path / "clone").summary == provenance.current_code(reward, root).summary
+    copies = sorted(tmp_path.glob("run/code/*/reward/reward.py"))
+    assert [file.read_text() for file in copies] == ["x = 1\n", "x = 2\n"]
+
+    installed = provenance.current_code(None, root / "venv/cr3").summary  # inside a repository that is not its own
+    (root / "venv/cr3/train.py").write_text("x = 3\n")
+    assert installed["commit"] is None and installed != provenance.current_code(None, root / "venv/cr3").summary
+
+
+def test_a_driver_that_is_too_old_stops_every_command_unless_the_gpu_is_hidden(run, tiny, data, tmp_path, monkeypatch):
+    def is_available():
+        reason = "The NVIDIA driver on your system is too old (found version 11040). Please update your GPU driver"
+        warnings.warn(f"CUDA initialization: {reason}", stacklevel=1)
+        return False
+
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    monkeypatch.setattr(torch.cuda, "is_available", is_available)
+    for start in (
+        run,
+        lambda: run_evaluate(tiny("qwen"), data, tmp_path / "evaluation"),
+        lambda: ask.main(["--model", tiny("qwen"), "--prompt", "What?"]),
+        lambda: encoder("text", str(tmp_path)),
+    ):
+        with pytest.raises((SystemExit, OSError), match=r"too old \(found version 11040\)\): update"):
+            start()
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)  # torch warns only once
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    with pytest.raises(OSError, match="CUDA_VISIBLE_DEVICES"):
+        gpu.has_gpu()
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    assert not gpu.has_gpu()
