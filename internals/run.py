@@ -19,6 +19,7 @@ from learner import Group, Learner
 from settings import Settings
 
 Mix = dict[str, float]
+MOST_SKIPPED = 10  # steps in a row whose gradient is not finite; such a run will not recover
 
 
 class Run:
@@ -36,6 +37,7 @@ class Run:
         self.checkpoints = settings.folder / "checkpoints"
         self.progress: dict[str, Any] = {"step": 0, "log_sizes": {}}  # after the last step that was recorded
         self.accuracies: best.Accuracies = {}
+        self.skipped_in_a_row = 0
         self.stopped = False
 
     # Starting
@@ -99,7 +101,8 @@ class Run:
         seconds = time.perf_counter() - self.step_started
         self.log.step({"step": step, **metrics, "step_s": seconds}, groups)
         self.progress = {"step": step, "mix": dict(mix), "dealt": dict(self.deck.dealt), "log_sizes": self.log.sizes()}
-        if metrics.get("skipped"):  # one bad batch, or the first sign of a broken model
+        self.skipped_in_a_row = self.skipped_in_a_row + 1 if metrics.get("skipped") else 0
+        if self.skipped_in_a_row:  # one bad batch, or the first sign of a broken model
             self.stop_if_diverged()
         if step % self.settings.save_every == 0 or step == self.settings.last_step:
             self.save()
@@ -134,15 +137,19 @@ class Run:
         return [step] if step else []
 
     def stop_if_diverged(self) -> None:
-        if run_checks.is_finite(self.learner):
+        if self.skipped_in_a_row >= MOST_SKIPPED:
+            symptom = f"the last {MOST_SKIPPED} gradients were NaN or infinite"
+        elif not run_checks.is_finite(self.learner):
+            symptom = "the model's weights or outputs are NaN or infinite"
+        else:
             return
         self.log.close(table=False)
         kept = "There is no checkpoint from before that"
         if self.saved_step:
             kept = f"The last good checkpoint is {self.checkpoints / f'step-{self.saved_step}'}"
         raise SystemExit(
-            f"error: training has diverged: after step {self.progress['step']}, the model's weights or outputs are "
-            f"NaN or infinite, so it was not saved. {kept}. Start again with a lower --lr"
+            f"error: training has diverged: after step {self.progress['step']}, {symptom}. "
+            f"{kept}. Start again with a lower --lr"
         )
 
     def finish(self) -> bool:

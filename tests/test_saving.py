@@ -169,6 +169,13 @@ def test_a_model_that_has_diverged_is_neither_saved_nor_exported(run, tmp_path, 
     assert saved(tmp_path / "run") == [2] and not (tmp_path / "run/model").exists() and len(steps) <= 4
 
 
+def test_a_run_that_skips_every_step_stops(run, tmp_path, monkeypatch):
+    monkeypatch.setattr("internals.run.MOST_SKIPPED", 3)
+    monkeypatch.setattr(torch.nn.utils, "clip_grad_norm_", lambda *_: torch.tensor(torch.inf))
+    with pytest.raises(SystemExit, match="after step 3, the last 3 gradients"):
+        run("--steps 9 --save-every 9")
+
+
 def test_the_disk_is_checked_before_training(run, tmp_path, monkeypatch):
     folder = run()
     one, model = size_of(folder / "checkpoints/step-2"), size_of(folder / "model")
