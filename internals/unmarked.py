@@ -82,7 +82,7 @@ def filter_files(folder: Path) -> list[str]:
     if not summary.keys() >= {"format_version", "settings", "counts"}:
         return []
     names = named(folder, r"filter\.(json|png)")
-    scored = set()
+    scored: set[str] = set()
     for name in named(folder, r"[0-9a-f]{16}\.json", inside="scores"):
         scored.update(map(json.dumps, read_object(folder / name).get("records", [])))
     rows = read_rows(folder / "triplets.jsonl")

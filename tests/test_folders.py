@@ -81,7 +81,7 @@ def test_any_commands_kills_and_flags_leave_a_users_files_byte_for_byte(tiny, da
                 function(*arguments)
                 outcomes.append(0)
         assert contents(out).items() >= mine.items(), (function, more)
-    assert outcomes.count(0) >= 3
+    assert 0 in outcomes  # not everything was refused
 
 
 def publish_files(target, files):

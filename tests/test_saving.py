@@ -20,7 +20,7 @@ import checkpoint
 import scenes
 import train
 from commands import contents, run_evaluate, run_train
-from helpers import history
+from helpers import history, run_ranks
 from internals import checkpoint_files, disk, gpu, provenance
 from internals.filtering.encoders import encoder
 from learner import Learner
@@ -229,6 +229,12 @@ def test_the_best_checkpoint_stays_beside_the_latest_across_resumes(run, tmp_pat
     assert [line["step"] for line in history(folder) if "phase" in line] == list(range(1, 13))
     with pytest.raises(SystemExit, match="no rows are held out"):
         run("--keep-best --overwrite")
+
+
+def test_two_ranks_agree_on_the_best_checkpoint(tiny, data, tmp_path):
+    more = "--val-size 1 --max-new-tokens 1 --eval-every 1 --save-every 9 --keep 1 --steps 3 --keep-best"
+    run_ranks(2, run_train, tiny("qwen"), data, tmp_path, more)
+    assert saved(tmp_path) == [1, 3]  # a random model scores 0 each time, and the earliest of equals stays
 
 
 def test_a_run_records_its_code_and_a_resume_on_other_code_says_so(tmp_path):
