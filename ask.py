@@ -62,8 +62,10 @@ def question_for(images: Sequence[Path], captions: Sequence[str], prompt: str | 
 def load_model(model: str) -> "Policy":
     import transformers
 
+    from internals.driver import has_gpu
     from policy import Processor, load_policy
 
+    has_gpu()  # raises if its driver is too old
     transformers.logging.disable_progress_bar()
     return load_policy(model, Processor(model))
 

@@ -18,6 +18,7 @@ from typing import TYPE_CHECKING, Any
 
 import benchmarks
 import scoring
+from internals import evaluation_folder
 from internals.benchmark_files import parse_shallow
 from internals.evaluation_folder import claim_folder, key, sample_digest, saved_replies, write_json  # noqa: F401
 from scoring import Item
@@ -36,7 +37,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     try:
         for name, path in args.score:
             items, replies = benchmarks.read_predictions(kind(name), path, args.limit)
-            report(args, results, name, items, replies)
+            with evaluation_folder.lock_out(args.out):
+                evaluation_folder.claim_result(args.out, name, path, len(items), args.limit, asks=False)
+                report(args, results, name, items, replies)
         if args.model:
             ask_model(args, results)
     except (ValueError, OSError) as error:
@@ -58,11 +61,13 @@ def ask_model(args: argparse.Namespace, results: Results) -> None:
     from policy import Processor, load_policy
 
     transformers.logging.disable_progress_bar()
-    with fsdp.ranks() as device:
+    with fsdp.ranks() as device, evaluation_folder.lock_out(args.out, active=fsdp.rank() == 0):
+        for name, path in args.benchmark if fsdp.rank() == 0 else []:
+            evaluation_folder.claim_result(args.out, name, path, len(loaded[name]), args.limit, asks=True)
         processor = Processor(args.model, args.max_pixels)
         if args.think and args.instruction is None:
             args.instruction = processor.instruction
-        fsdp.on_first_rank(lambda: claim_folder(args, processor.max_pixels))
+        fsdp.on_first_rank(lambda: claim_folder(args, processor.max_pixels, fsdp.world_size()))
         policy = load_policy(args.model, processor, freeze_vision=True)
         policy = fsdp.for_inference(policy, device, args.fp32)
         ask = partial(greedy_replies, policy, think=args.think, max_new_tokens=args.max_new_tokens)
@@ -71,7 +76,8 @@ def ask_model(args: argparse.Namespace, results: Results) -> None:
             items = [replace(item, question=with_instruction(item.question, args.instruction)) for item in items]
             replies = collect_replies(ask, items, args.batch_size, args.out, title=name)
             if fsdp.rank() == 0:
-                benchmarks.write_predictions(args.out / f"{name}.tsv", items, replies, args.bare_word)
+                with evaluation_folder.predictions_file(args.out, name) as file:
+                    benchmarks.write_predictions(file, items, replies, args.bare_word)
                 report(args, results, name, items, replies)
 
 
@@ -108,7 +114,7 @@ def report(
         scores["bare_word"] = 1
 
     file = args.out / "results.json" if args.out else None
-    if file and file.exists():  # read now: another evaluation may have added to it
+    if file and file.exists():  # an earlier evaluation's
         results |= read_results(file)
     results[name] = scores
 
@@ -119,8 +125,7 @@ def report(
         if name in dict(scoring.TABLE_3):
             print(f"\nTable 3 average: {average:.2f}")
     if file:
-        args.out.mkdir(parents=True, exist_ok=True)
-        write_json(file, results)
+        evaluation_folder.save_results(args.out, results)
 
 
 def read_results(file: Path) -> Results:

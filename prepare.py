@@ -37,6 +37,7 @@ def prepare(settings: Settings, device: torch.device) -> Prepared:
 
 
 def check_everything(settings: Settings, device: torch.device) -> Prepared:
+    settings = fsdp.on_first_rank(lambda: run_folder.continued(settings))  # a restart by torchrun resumes
     fsdp.on_first_rank(lambda: run_folder.check_folder(settings))
     if settings.tensorboard and not importlib.util.find_spec("tensorboard"):
         raise ValueError("--tensorboard needs a package: pip install tensorboard")
@@ -52,6 +53,8 @@ def check_everything(settings: Settings, device: torch.device) -> Prepared:
     mixer.first_mix(settings.mixing, tasks.task_names(train_rows))  # refuses an unknown task
     if settings.mirror and isinstance(train_rows[0], Question):
         raise ValueError(f"--mirror needs triplets, and {path} holds questions: leave it out")
+    if settings.keep_best and not val_rows:
+        raise ValueError("--keep-best goes by validation, and no rows are held out: raise --val-size")
 
     one_pass = math.ceil(len(train_rows) / settings.rows_a_step)
     settings = replace(settings, data=str(path), steps=settings.steps or one_pass, max_pixels=processor.max_pixels)

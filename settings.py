@@ -67,6 +67,8 @@ class Settings:
     resume: bool = flag(False, "continue the run in --out, or start it", free=True)
     overwrite: bool = flag(False, "delete the run in --out and start again", free=True)
     tensorboard: bool = flag(False, "also log to tensorboard/ in the run folder", free=True)
+    keep_best: bool = flag(False, "also keep the checkpoint with the best validation accuracy", free=True)
+    skip_disk_check: bool = flag(False, "start even if the checkpoints and the export seem not to fit", free=True)
 
     val_data: str | None = flag(None, "a file to validate on, in place of --val-size rows of --data", free=True)
     reward: str | None = flag(None, "FILE:FUNCTION, called as FUNCTION(completion, row) (default: Eq. 3)")

@@ -1,6 +1,5 @@
 """Writing the trained model as a folder that other programs load."""
 
-import shutil
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -9,7 +8,7 @@ import torch
 from torch import Tensor
 
 import fsdp
-from internals.publishing import publish
+from internals import publishing
 
 
 def export(target: Path, model: Any, processor: Any, merge: Callable[[dict[str, Tensor]], dict[str, Tensor]]) -> None:
@@ -21,14 +20,12 @@ def export(target: Path, model: Any, processor: Any, merge: Callable[[dict[str, 
             parameters[name] = gathered.to("cpu", torch.float32)
 
     def write() -> None:
-        partial = target.with_name(target.name + ".partial")
-        shutil.rmtree(partial, ignore_errors=True)
         config = type(model.config).from_dict(model.config.to_dict())
         with torch.device("meta"):  # a stock model: the live one has FSDP's class names, and maybe adapters
             plain = type(model)._from_config(config, dtype=torch.float32)
         plain.generation_config = model.generation_config
-        plain.save_pretrained(partial, state_dict=merge(parameters))
-        processor.save_pretrained(partial)
-        publish(partial, target)
+        with publishing.writing(target) as partial:
+            plain.save_pretrained(partial, state_dict=merge(parameters))
+            processor.save_pretrained(partial)
 
     fsdp.on_first_rank(write)

@@ -9,9 +9,10 @@ from pathlib import Path
 
 from tqdm import tqdm
 
+from internals import folders
 from internals.images import ImageFile, digest_image
 
-FILE_NAME = ".image-digests.json"  # in the run folder
+FILE_NAME = ".cr3-image-digests.json"  # in the run folder
 
 Known = dict[str, str]  # a hash of a file's bytes -> the digest of its pixels
 
@@ -54,4 +55,4 @@ def load(folder: Path) -> Known:
 
 def save(folder: Path, known: Known) -> None:
     folder.mkdir(parents=True, exist_ok=True)
-    (folder / FILE_NAME).write_text(json.dumps(known, sort_keys=True))
+    folders.replace_text(folder / FILE_NAME, json.dumps(known, sort_keys=True))

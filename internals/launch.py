@@ -14,7 +14,7 @@ import torch.distributed as dist
 
 from internals import signals
 from internals.collectives import meet
-from internals.gpu import has_gpu
+from internals.driver import has_gpu
 
 TIMEOUT = datetime.timedelta(hours=2)  # ranks wait this long for rank 0 to check the data or write the model
 HAND_OVER = datetime.timedelta(seconds=10)  # a failed rank waits this long for a killed one, which never answers

@@ -24,12 +24,16 @@ def check(spec: str) -> None:
     load(spec)
 
 
+def file_of(spec: str) -> Path:
+    return Path(spec.rpartition(":")[0]).expanduser()
+
+
 @functools.cache
 def load(spec: str) -> Callable[[str, dict[str, Any]], Any]:
     file, _, name = spec.rpartition(":")
     if not file or not name.isidentifier():
         raise ValueError(f"--reward {spec}: give FILE:FUNCTION, such as my_reward.py:reward")
-    path = Path(file).expanduser()
+    path = file_of(spec)
     if not path.is_file():
         raise ValueError(f"--reward {spec}: there is no file {path}")
     try:

@@ -10,7 +10,7 @@ from safetensors import SafetensorError
 
 import checkpoint
 import lora
-from internals import best, disk, provenance, run_checks, run_folder
+from internals import best, disk, own_reward, provenance, run_checks, run_folder
 from internals.collectives import meet, on_first_rank, say
 from internals.dealing import Deck
 from internals.log_files import RunLog
@@ -75,7 +75,8 @@ class Run:
         return self.progress["mix"]
 
     def open_logs(self, model_digests: dict[str, str]) -> None:
-        code = on_first_rank(lambda: provenance.current_code(reward_file=None))
+        reward_file = own_reward.file_of(self.settings.reward) if self.settings.reward else None
+        code = on_first_rank(lambda: provenance.current_code(reward_file))
         facts = self.facts | {"model_digests": model_digests, "code": code.summary}
         device = self.learner.policy.device
         self.log = RunLog(self.settings, facts, self.first_step, self.progress["log_sizes"], device)
@@ -173,6 +174,8 @@ class Run:
 
     def export(self, folder: Path) -> None:
         policy = self.learner.policy
+        if self.settings.instruction is not None:
+            policy.model.config.cr3_instruction = self.settings.instruction  # so that it is asked as it was trained
         try:
             checkpoint.export(folder, policy.model, policy.processor.stock, lora.merge)
         except (OSError, SafetensorError) as error:

@@ -16,6 +16,7 @@ SCENE_ID = re.compile(r"(\d+)-(swap-attributes|swap-positions|replace-word)")
 PREDICTIONS_START = b"index\tquestion\tanswer\tprediction\t"
 GRID_START = b"| benchmark | variant | ours |"
 REPORT_TITLE = "<title>CR³ training report</title>".encode()
+REPORT_END = b"</body></html>\n"
 
 
 def files_of(command: str, folder: Path) -> list[str]:
@@ -106,14 +107,22 @@ def evaluation_files(folder: Path) -> list[str]:
 
 
 def report_files(folder: Path) -> list[str]:
-    return [name for name in named(folder, r".*\.html?") if REPORT_TITLE in start_of(folder / name)]
+    """A page that has been added to no longer ends as ours do."""
+    pages = [name for name in named(folder, r".*\.html?") if REPORT_TITLE in start_of(folder / name)]
+    return [name for name in pages if (folder / name).read_bytes().endswith(REPORT_END)]
 
 
 def grid_files(folder: Path) -> list[str]:
-    if not isinstance(read_object(folder / "recipe.json").get("settings"), list):
-        return []
-    tables = [name for name in named(folder, r"results\.md") if start_of(folder / name).startswith(GRID_START)]
-    return ["recipe.json", *tables]
+    match read_object(folder / "recipe.json").get("settings"):
+        case [str(), *_, None | int(), str()]:  # the model, its flags, --max-pixels and --evaluate-flags
+            tables = named(folder, r"results\.md")
+            return ["recipe.json", *(name for name in tables if is_grid_table((folder / name).read_bytes()))]
+    return []
+
+
+def is_grid_table(content: bytes) -> bool:
+    """With nothing added."""
+    return content.startswith(GRID_START) and all(line.count(b"|") == 7 for line in content.splitlines())
 
 
 def named(folder: Path, pattern: str, inside: str = "") -> list[str]:

@@ -103,7 +103,7 @@ def test_a_tilde_is_the_home_folder(grid, tmp_path):
 def test_a_users_file_is_refused_before_any_work(grid, tmp_path, name, content):
     (tmp_path / "grid").mkdir()
     (tmp_path / "grid" / name).write_text(content)
-    with pytest.raises(SystemExit, match=f"{name} holds something that this command did not write"):
+    with pytest.raises(SystemExit, match=f"{name} was not written by this command"):
         grid()
     assert {file.name: file.read_text() for file in (tmp_path / "grid").iterdir()} == {name: content}
 

@@ -149,7 +149,7 @@ def test_only_our_own_page_is_replaced(tmp_path, figures):
     ours = out.read_bytes()
     for theirs in (b"", b"\x89PNG\xff", "<title>CR³ training report</title>".encode(), ours + b"<p>My notes</p>"):
         out.write_bytes(theirs)
-        with pytest.raises(SystemExit, match="report.html holds something that this command did not write"):
+        with pytest.raises(SystemExit, match="report.html has been changed since this command wrote it"):
             report.main([str(folder)])
         assert out.read_bytes() == theirs
     out.unlink()

@@ -21,7 +21,7 @@ import scenes
 import train
 from commands import contents, run_evaluate, run_train
 from helpers import history, run_ranks
-from internals import checkpoint_files, disk, gpu, provenance
+from internals import checkpoint_files, disk, driver, provenance
 from internals.filtering.encoders import encoder
 from learner import Learner
 
@@ -288,6 +288,6 @@ def test_a_driver_that_is_too_old_stops_every_command_unless_the_gpu_is_hidden(r
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)  # torch warns only once
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
     with pytest.raises(OSError, match="CUDA_VISIBLE_DEVICES"):
-        gpu.has_gpu()
+        driver.has_gpu()
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    assert not gpu.has_gpu()
+    assert not driver.has_gpu()

@@ -22,9 +22,10 @@ ROOT = Path(__file__).resolve().parents[1]
 sys.path.insert(0, str(ROOT))
 import benchmarks
 from evaluate import kind
+from internals import folders
 from internals.reporting import seeds
 from internals.reporting.comparison import intervals, paired_gap, results_of
-from internals.reporting.files import check_replaceable, read_object, write_own
+from internals.reporting.files import read_object
 
 FORMAT_WEIGHTS = (0.0, 0.3, 0.5, 0.8, 1.3)
 LAMBDA_VARIANTS = {f"lambda-{weight}": f"--format-weight {weight}" for weight in FORMAT_WEIGHTS}
@@ -61,8 +62,6 @@ Seed = int | None  # None is the seed that train.py's flags give, or its default
 
 MEANS_TITLE = "Over seeds: the mean ± the sample standard deviation. A difference is taken seed by seed."
 RUNS_TITLE = "Each run. An interval is over the test examples, not over seeds."
-HEADER = re.compile(r"\| benchmark \| variant \| ours \| the paper's \| [^|]+ \| less [^|]+, paired \|")
-TABLE_LINE = re.compile(r"\|([^|]*\|){6}")  # six cells
 
 
 def wanted(table: str, name: str) -> bool:
@@ -247,12 +246,6 @@ def table_line(*cells: str) -> str:
     return "| " + " | ".join(escaped) + " |\n"
 
 
-def is_table(content: str) -> bool:
-    """Whether this is what table() gives, with nothing added."""
-    lines = [line for line in content.splitlines() if line not in ("", MEANS_TITLE, RUNS_TITLE)]
-    return bool(lines and HEADER.fullmatch(lines[0])) and all(map(TABLE_LINE.fullmatch, lines))
-
-
 def claim_folder(args: argparse.Namespace, train_flags: list[str]) -> None:
     """Finished work is reused, so it must come from the same settings and files. Benchmarks and seeds may be added."""
     now = {"settings": [args.model, *train_flags, args.max_pixels, args.evaluate_flags]}
@@ -264,24 +257,11 @@ def claim_folder(args: argparse.Namespace, train_flags: list[str]) -> None:
     was = {}
     if file.exists() and (has_models or has_results):
         was = read_object(file)
-    check_replaceable(file, is_recipe)
-    check_replaceable(args.out / "results.md", is_table)
+    folders.Folder(args.out, "grid").check(["recipe.json", "results.md"])
     changed = [key for key in now if key in was and was[key] != now[key]]
     if changed:
         sys.exit(f"error: {args.out} holds runs with other {', '.join(changed)} (see {file}): choose another --out")
-    write_own(file, json.dumps(was | now, indent=2) + "\n", is_recipe)
-
-
-def is_recipe(content: str) -> bool:
-    """Whether this is what claim_folder() writes: the settings, then a path for each benchmark."""
-    try:
-        recipe = json.loads(content)
-    except (ValueError, RecursionError):
-        return False
-    match recipe:
-        case {"settings": [str(), *_, None | int(), str()], **paths}:
-            return all(kind(str(name)) in benchmarks.LOADERS and isinstance(paths[name], list) for name in paths)
-    return False
+    folders.write(file, json.dumps(was | now, indent=2) + "\n", "grid")
 
 
 def check_benchmarks(paths: dict[str, str]) -> None:
@@ -317,7 +297,7 @@ def run_grid(args: argparse.Namespace, train_flags: list[str], plan: Plan) -> No
     if not args.dry_run:
         results = table(args, plan, all_seeds)
         print(f"\n{results}")
-        write_own(args.out / "results.md", results, is_table)
+        folders.write(args.out / "results.md", results, "grid")
 
 
 def chosen_seeds(numbers: Sequence[int] | None, train_flags: list[str]) -> list[Seed]:

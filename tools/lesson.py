@@ -20,6 +20,7 @@ from PIL import Image, ImageDraw
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 import scenes
+from internals import folders, publishing
 
 if TYPE_CHECKING:  # --help does not wait for torch
     from learner import Group
@@ -49,9 +50,8 @@ def draw(colour: str, background: str, rng: random.Random) -> Image.Image:
     return image
 
 
-def write_questions(folder: Path) -> Path:
+def write_questions(folder: Path) -> None:
     """Two tasks of two answers each, so guessing scores 50%. The words of a question say nothing of its answer."""
-    folder.mkdir(parents=True, exist_ok=True)
     rng = random.Random(0)
     kinds = itertools.cycle(itertools.product(COLOURS, BACKGROUNDS))
     lines = []
@@ -61,12 +61,10 @@ def write_questions(folder: Path) -> Path:
         for task, answer in (("shape", colour), ("background", background)):
             row = {"images": [f"{number}.png"], "prompt": PROMPTS[task], "answer": answer, "task": task}
             lines.append(json.dumps(row) + "\n")
-    file = folder / "questions.jsonl"
-    file.write_text("".join(lines))
-    return file
+    (folder / "questions.jsonl").write_text("".join(lines))
 
 
-def write_model(folder: Path) -> str:
+def write_model(folder: Path) -> None:
     """Two layers of random parameters, set so that the model sees the image and has no opinion on it."""
     import torch
     import transformers
@@ -91,7 +89,6 @@ def write_model(folder: Path) -> str:
         one, other = processor.tokenizer.convert_tokens_to_ids(list(pair))
         model.lm_head.weight[other] = model.lm_head.weight[one]
     model.save_pretrained(folder)
-    return str(folder)
 
 
 def describe(step: int, group: "Group") -> str:
@@ -126,6 +123,17 @@ def train_and_show(flags: Sequence[str]) -> None:
         vars(train)["train_step"] = train_step
 
 
+def give_lesson(out: Path, flags: Sequence[str]) -> None:
+    model = out / "lesson/untrained"
+    drawings = out / "lesson/drawings"
+    with publishing.writing(model) as partial:
+        write_model(partial)
+    with publishing.writing(drawings) as partial:
+        write_questions(partial)
+    paths = ["--model", str(model), "--data", str(drawings / "questions.jsonl"), "--out", str(out)]
+    train_and_show([*paths, "--instruction", INSTRUCTION, *RECIPE.split(), *flags])
+
+
 def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter, allow_abbrev=False
@@ -139,11 +147,13 @@ def main(argv: Sequence[str] | None = None) -> None:
     import report
 
     transformers.logging.disable_progress_bar()
-    model = write_model(args.out / "lesson/untrained")
-    data = write_questions(args.out / "lesson/drawings")
-    flags = ["--model", model, "--data", str(data), "--out", str(args.out), "--seed", str(args.seed)]
-    train_and_show([*flags, "--instruction", INSTRUCTION, *RECIPE.split(), *train_flags])
-    report.main([str(args.out)])
+    out = args.out.expanduser()
+    try:
+        with folders.claim(out / "lesson", "lesson"):
+            give_lesson(out, ["--seed", str(args.seed), *train_flags])
+    except OSError as error:
+        sys.exit(f"error: {error}")
+    report.main([str(out)])
 
 
 if __name__ == "__main__":

@@ -15,16 +15,17 @@ from collections.abc import Sequence
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+from internals import folders
 from internals.images import load_image
 from internals.reporting import curves, seeds
 from internals.reporting.charts import SHARES, embed, new_figure, time_chart, training_chart, validation_chart  # noqa: F401
 from internals.reporting.curves import CURVES, PHASES, Curve  # noqa: F401
-from internals.reporting.files import Record, check_replaceable, write_own
+from internals.reporting.files import Record
 from internals.reporting.markup import image_tag, shortened, table, text
 from internals.reporting.runs import Run, read_run
 from internals.reporting.seeds import Experiment
 
-OPENING = (  # of every release's page, which is how one is recognised
+OPENING = (
     '<!doctype html><html lang="en"><head>'
     '<meta charset="utf-8">'
     '<meta name="viewport" content="width=device-width">'
@@ -62,10 +63,6 @@ def page(runs: Sequence[Run]) -> str:
         parts.append(show_settings(run))
     body = "".join(parts)
     return f"{OPENING}<style>{STYLE}</style></head><body>{body}{CLOSING}"
-
-
-def is_page(content: str) -> bool:
-    return content.startswith(OPENING) and content.endswith(CLOSING)
 
 
 def show_summary(run: Run) -> str:
@@ -231,8 +228,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     args = parser.parse_args(argv)
     out = args.out or args.runs[0] / "report.html"
     try:
-        check_replaceable(out, is_page)
-        write_own(out, page(read_runs(args.runs)), is_page)
+        folders.Folder(out.parent, "report").check([out.name])
+        folders.write(out, page(read_runs(args.runs)).encode("utf-8", "replace"), "report")
     except (ValueError, OSError) as error:
         sys.exit(f"error: {error}")
     print(f"The report is in {out}")

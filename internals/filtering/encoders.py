@@ -12,7 +12,7 @@ def encoder(kind: str, name: str) -> Any:
     """SBERT for "text", else DINOv2's processor and model. A run that has all of its scores loads neither."""
     import transformers
 
-    from internals.gpu import has_gpu
+    from internals.driver import has_gpu
 
     transformers.logging.disable_progress_bar()
     local_rank = os.environ.get("LOCAL_RANK", 0)

@@ -1,9 +1,8 @@
-"""Reading the JSON that a run left, and writing a summary of it without replacing anyone's file."""
+"""Reading the JSON that a run left."""
 
 import json
 import re
-import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -71,28 +70,3 @@ def too_deep(text: str) -> int | None:
 
 def broken(file: Path, line: int, cause: str) -> ValueError:
     return ValueError(f"{file}:{line}: {cause}. Mend or remove that line")
-
-
-def check_replaceable(file: Path, is_ours: Callable[[str], bool]) -> None:
-    """Refuse a file whose text is not what this command writes."""
-    if file.is_dir():
-        raise ValueError(f"{file} is a folder, and a file is to go there: move it, or choose another --out")
-    if file.is_file() and not is_ours(read_text(file)):
-        raise ValueError(f"{file} holds something that this command did not write: move it, or choose another --out")
-
-
-def write_own(file: Path, text: str, is_ours: Callable[[str], bool]) -> None:
-    """Write a new file, or replace one of ours. An interruption never leaves half of it."""
-    check_replaceable(file, is_ours)
-    data = text.encode("utf-8", "replace")
-    if file.exists() and not file.is_file():  # such as /dev/stdout
-        file.write_bytes(data)
-        return
-    file = file.resolve()  # a link stays a link
-    file.parent.mkdir(parents=True, exist_ok=True)
-    partial = file.with_name(f".{uuid.uuid4().hex}.partial")
-    try:
-        partial.write_bytes(data)
-        partial.replace(file)
-    finally:
-        partial.unlink(missing_ok=True)

@@ -15,7 +15,7 @@ Experiment = list[Run]  # one run for each seed
 # such as the record of the code, makes another experiment: runs that are wrongly averaged would hide a result.
 INCIDENTAL = frozenset(
     "out resume overwrite save_every keep tensorboard skip_memory_check recompute token_budget compile"
-    " format_version device ranks versions".split()
+    " keep_best skip_disk_check cuda_graphs format_version device ranks versions".split()
 )
 DEFAULTS = {setting.name: setting.default for setting in fields(Settings) if setting.default is not MISSING}
 
