@@ -19,7 +19,7 @@ demo: $(VENV)/.cr3-run
 	$(KEEP_MEMORY) $(BIN)/python train.py $(DEMO) --data $(OUT)/scenes/triplets.jsonl --seed $(SEED) --out $(OUT) --resume
 	@$(BIN)/python tools/report.py $(OUT)
 
-test: $(VENV)/.cr3-dev
+test: $(VENV)/.cr3-dev $(VENV)/.cr3-transformers-4
 	$(BIN)/python -m pytest
 
 lint: $(VENV)/.cr3-dev
@@ -37,4 +37,10 @@ $(VENV)/.cr3-run: requirements.txt | $(BIN)/python
 
 $(VENV)/.cr3-dev: requirements.txt requirements-dev.txt | $(BIN)/python
 	$(BIN)/python -m pip install -r requirements-dev.txt
+	touch $@
+
+# Exports must load under transformers 4.57 too. The tests put this folder on the path, where it shares our torch.
+$(VENV)/.cr3-transformers-4: | $(BIN)/python
+	$(BIN)/python -m pip install --no-deps --no-compile --upgrade --target $(VENV)/transformers-4 \
+		transformers==4.57.6 tokenizers==0.22.2 huggingface_hub==0.36.2
 	touch $@

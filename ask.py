@@ -3,7 +3,7 @@
     python ask.py --model runs/demo/model --image photo.jpg --caption "a dog on a cat" --caption "a cat on a dog"
 
 Two captions ask which fits the image (vg-tcr), two images which fits the caption (tg-vcr), and one of each whether
-they match (citm). --prompt asks anything else.
+they match (citm). --prompt asks anything else. The question and the reply must fit the model's context together.
 """
 
 import argparse
@@ -19,9 +19,10 @@ from tasks import Question, Triplet, make_question
 
 # Whatever needs torch is imported where it is used, so that --help and a wrong path need not wait for it.
 if TYPE_CHECKING:
-    from policy import Policy
+    from policy import Policy, Processor, Prompt
 
 TASK_FOR = {(2, 1): "tg-vcr", (1, 2): "vg-tcr", (1, 1): "citm"}  # by the numbers of images and captions
+MAX_CHARACTERS = 1_000_000  # a longer question is refused without being encoded
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -31,12 +32,12 @@ def main(argv: Sequence[str] | None = None) -> None:
     if question is None:
         parser.error("give one image with one or two captions, two images with one caption, or images with --prompt")
     try:
+        check_text(question.text)
         content = question.content(think=True)
-        policy = load_model(args.model)
+        reply = greedy_reply(args.model, content, max(1, args.max_new_tokens))
     except (ValueError, OSError) as error:
         sys.exit(f"error: {error}")
 
-    reply = greedy_reply(policy, content, max(1, args.max_new_tokens))
     print_question(question)
     print(f"\n{reply}")
     answer = rewards.read_answer(reply)
@@ -58,26 +59,50 @@ def question_for(images: Sequence[Path], captions: Sequence[str], prompt: str | 
     return make_question(triplet, task, swap=False)
 
 
-def load_model(model: str) -> "Policy":
+def check_text(text: str) -> None:
+    if len(text) > MAX_CHARACTERS:
+        raise ValueError(f"the question is too long: {len(text):,} characters, and the limit is {MAX_CHARACTERS:,}")
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise ValueError(f"character {error.start + 1} of the question is not UTF-8: type it again") from error
+
+
+def greedy_reply(model: str, content: Sequence[str | Image.Image], max_new_tokens: int) -> str:
     import transformers
 
-    from policy import Processor, load_policy
+    from policy import Processor
+    from rollout import rollout
 
     transformers.logging.disable_progress_bar()
-    return load_policy(model, Processor(model))
+    processor = Processor(model)
+    prompt = processor.prompt(content)
+    room = room_to_reply(processor, prompt)  # before the model is loaded
+    policy = load_model(model, processor)
+    [[completion]] = rollout(policy, [prompt], min(max_new_tokens, room))
+    return policy.text(completion.tokens).strip()
 
 
-def greedy_reply(policy: "Policy", content: Sequence[str | Image.Image], max_new_tokens: int) -> str:
+def room_to_reply(processor: "Processor", prompt: "Prompt") -> int:
+    if len(prompt) >= processor.context:
+        raise ValueError(
+            f"the question is too long: {len(prompt)} tokens, and the model's context holds {processor.context} with "
+            "the reply. Shorten the prompt, or give fewer images"
+        )
+    return processor.context - len(prompt)
+
+
+def load_model(model: str, processor: "Processor") -> "Policy":
     import torch
 
     import fsdp
-    from rollout import rollout
+    from internals.stock_check import check_against_stock
+    from policy import load_policy
 
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    policy = fsdp.for_inference(policy, device)
-    prompt = policy.processor.prompt(content)
-    [[completion]] = rollout(policy, [prompt], max_new_tokens)
-    return policy.text(completion.tokens).strip()
+    policy = fsdp.for_inference(load_policy(model, processor), device)
+    check_against_stock(policy)
+    return policy
 
 
 def print_question(question: Question) -> None:
@@ -100,7 +125,7 @@ def print_answer(answer: str, choices: Sequence[str], offered: Sequence[str | Pa
 def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     add = parser.add_argument
-    add("--model", required=True, help="hub name or folder")
+    add("--model", required=True, help="hub name, folder, or RUN/checkpoints/step-N")
     add("--image", type=Path, action="append", default=[], help="an image file; may be repeated")
     add("--caption", action="append", default=[], help="a caption; may be repeated")
     add("--prompt", help="a question of your own, in place of captions")

@@ -71,9 +71,11 @@ def measure(config: Any, prompt_tokens: int, prompt_pixels: int) -> Shape:
             adapter_width += module.in_features + module.out_features
 
     vision = config.vision_config
+    tower_width = getattr(vision, "embed_dim", vision.hidden_size)  # Qwen2-VL's hidden_size is the decoder's
     if hasattr(vision, "depth"):  # Qwen's tower has the decoder's kind of block
         tower_layers = vision.depth
-        tower_layer_activations = 12 * vision.hidden_size + 4 * vision.intermediate_size
+        mlp_width = getattr(vision, "intermediate_size", None) or vision.mlp_ratio * tower_width
+        tower_layer_activations = 12 * tower_width + 4 * mlp_width
     else:
         tower_layers = vision.num_hidden_layers
         tower_layer_activations = 8 * vision.hidden_size + 2 * vision.intermediate_size
@@ -88,7 +90,7 @@ def measure(config: Any, prompt_tokens: int, prompt_pixels: int) -> Shape:
         root_weights=count_numbers([embeddings, head]),
         adapter_width=adapter_width,
         tower_layers=tower_layers,
-        tower_width=vision.hidden_size,
+        tower_width=tower_width,
         tower_layer_activations=tower_layer_activations,
         prompt_tokens=prompt_tokens,
         prompt_patches=prompt_pixels // patch_side**2,
@@ -158,7 +160,7 @@ def rollout_bytes(shape: Shape, load: Load, device: str) -> float:
     text = shape.text
     sampler = load.number_bytes * load.rest if load.sharded else 0
 
-    head_width = text.hidden_size // text.num_attention_heads
+    head_width = getattr(text, "head_dim", None) or text.hidden_size // text.num_attention_heads
     kv_width = head_width * text.num_key_value_heads
     key_and_value = (FP32 + load.number_bytes) * kv_width  # keys are always fp32
     tokens = load.questions * load.group_tokens

@@ -84,7 +84,7 @@ class Policy(nn.Module):
     def text(self, tokens: Sequence[int]) -> str:
         """A completion as the rewards read it: without its stop token."""
         said = [token for token in tokens if token not in self.stops]
-        return self.processor.tokenizer.decode(said)
+        return self.processor.decode(said)
 
     # Hidden states
 
@@ -106,7 +106,8 @@ class Policy(nn.Module):
         if len(positions) == 1:
             positions = positions[0]
         decoder = self.model.get_decoder()
-        output = decoder(inputs_embeds=embeddings, position_ids=positions, use_cache=False, attend=attend)
+        inputs = self.processor.family.decoder_arguments(self.model.config, embeddings)
+        output = decoder(**inputs, position_ids=positions, use_cache=False, attend=attend)
         return output.last_hidden_state
 
     def embed(self, ids: Tensor, is_image: Tensor, pictures: Sequence[Picture]) -> Tensor:
@@ -115,6 +116,8 @@ class Policy(nn.Module):
         if not pictures:  # sharded ranks must all call the tower, so run it to no effect
             return embeddings + 0 * self.features_of(self.filler.pictures).sum()
         features = self.features_of(pictures).to(embeddings.dtype)
+        extra = features.shape[1] - embeddings.shape[1]  # 0 but on Qwen3-VL, which has features for deeper layers too
+        embeddings = nn.functional.pad(embeddings, (0, extra))
         return embeddings.masked_scatter(is_image.to(self.device)[:, None], features)
 
     # The vision tower
@@ -139,7 +142,7 @@ class Policy(nn.Module):
         for key in pictures[0].inputs:
             inputs[key] = torch.cat([picture.inputs[key] for picture in pictures]).to(self.device)
         output = self.model.model.get_image_features(**self.processor.family.tower_arguments(inputs))
-        features = torch.cat(list(output.pooler_output))
+        features = self.processor.family.features(output)
         lengths = [picture.ids.count(self.model.config.image_token_id) for picture in pictures]
         return features.split(lengths)
 

@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -18,6 +18,10 @@ def count_up(config: Any, ids: Sequence[int], images: Sequence[TowerInputs]) -> 
     return torch.arange(len(ids))[None]
 
 
+def last_features(output: Any) -> Tensor:
+    return torch.cat(list(output.pooler_output))
+
+
 @dataclass(frozen=True)
 class Family:
     # (processor, config, max_pixels): have the processor show the tower at most that. Returns an image's most tokens.
@@ -28,6 +32,10 @@ class Family:
     fit_image: Callable[[Image.Image, int], Image.Image] = lambda image, most_tokens: image
     # the inputs of several images, joined -> the arguments of get_image_features()
     tower_arguments: Callable[[TowerInputs], TowerInputs] = lambda inputs: inputs
+    # what get_image_features() returns -> [image tokens, D], or wider if the decoder takes more of an image
+    features: Callable[[Any], Tensor] = last_features
+    # (config, embeddings [B, L, D or wider]) -> the decoder's arguments. A word's extra width holds zeros.
+    decoder_arguments: Callable[[Any, Tensor], dict[str, Any]] = lambda config, x: {"inputs_embeds": x}
     # changes to a loaded model
     adapt: Callable[[Any], None] = lambda model: None
     # what a reply starts with, after the chat template's generation prompt
@@ -50,7 +58,7 @@ def tiling(max_pixels: int, tile_side: int, token_side: int) -> tuple[int, int]:
     return side, tiles
 
 
-# Qwen2.5-VL: an image keeps its shape, and its tokens have positions on a grid.
+# Qwen2-VL and Qwen2.5-VL: an image keeps its shape, and its tokens have positions on a grid.
 
 
 def bound_qwen_images(processor: Any, config: Any, max_pixels: int) -> int:
@@ -88,6 +96,29 @@ def grid_positions(config: Any, ids: Sequence[int], images: Sequence[TowerInputs
 QWEN = Family(bound_qwen_images, positions=grid_positions, fit_image=shorten_strip)
 
 
+# Qwen3-VL: as above, and features from inside the tower are added after the decoder's first layers (DeepStack).
+# The decoder itself interleaves the three axes of its positions.
+
+
+def stack_features(output: Any) -> Tensor:
+    """[image tokens, levels * D]: the tower's last features, then one set for each of the decoder's first layers."""
+    levels = [output.pooler_output, *output.deepstack_features]
+    return torch.cat([torch.cat(level) for level in levels], 1)
+
+
+def unstack_features(config: Any, embeddings: Tensor) -> dict[str, Any]:
+    first, *deeper = embeddings.split(config.text_config.hidden_size, -1)
+    everywhere = torch.ones_like(first[..., 0], dtype=torch.bool)  # at a word, zeros are added
+    return {
+        "inputs_embeds": first,
+        "visual_pos_masks": everywhere,
+        "deepstack_visual_embeds": [level.flatten(0, 1) for level in deeper],
+    }
+
+
+QWEN3 = replace(QWEN, features=stack_features, decoder_arguments=unstack_features)
+
+
 # InternVL3: an image is cut into up to 12 square tiles.
 
 
@@ -103,7 +134,7 @@ def bound_internvl_images(processor: Any, config: Any, max_pixels: int) -> int:
 INTERNVL = Family(bound_internvl_images)
 
 
-# SmolVLM: an image is cut into up to 4 x 4 square tiles.
+# SmolVLM and SmolVLM2: an image is cut into up to 4 x 4 square tiles.
 
 
 def bound_smolvlm_images(processor: Any, config: Any, max_pixels: int) -> int:
@@ -136,7 +167,9 @@ SMOLVLM = Family(
 
 
 BY_MODEL_TYPE = {
+    "qwen2_vl": QWEN,
     "qwen2_5_vl": QWEN,
+    "qwen3_vl": QWEN3,
     "internvl": INTERNVL,
     "idefics3": SMOLVLM,  # SmolVLM's checkpoints have either type
     "smolvlm": SMOLVLM,

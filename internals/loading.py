@@ -1,41 +1,126 @@
 """A model folder or hub name, checked, and its model made ready for our attention."""
 
 import logging
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import transformers
+from safetensors import SafetensorError
 from torch import nn
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from cpu_linear import CpuLinear
-from internals import attention, families
+from internals import attention, families, sources
+
+SUPPORTED = "use a Qwen2.5-VL, Qwen3-VL (dense), Qwen2-VL, InternVL3 (-hf) or SmolVLM model"
+MOST_NAMES = 12  # of weights, in one message
 
 
 def load_config(name: str) -> Any:
     """The model's config, or one line that says why it cannot be used."""
-    exported = Path(name) / "model"
-    if (exported / "config.json").exists():
-        raise ValueError(f"{name} is a run folder: give its trained model, {exported}")
+    source = sources.resolve(name)
+    try:
+        config = base_config(source.base)
+    except ValueError as error:
+        if source.checkpoints:
+            raise ValueError(f"{name} needs the model that its run started from, but {error}") from error
+        raise
+    if source.max_pixels:
+        config.cr3_max_pixels = source.max_pixels
+    return config
+
+
+def base_config(name: str) -> Any:
+    sources.refuse_other_parts_of_a_run(name)
     logging.getLogger("huggingface_hub.utils._http").setLevel(logging.ERROR)  # two lines for each retry
     try:
         entries, _ = transformers.PreTrainedConfig.get_config_dict(name)
     except Exception as error:  # the hub client's errors have no common base
-        reason = str(error).strip().splitlines()[0]
+        reason = first_line(error)
         raise ValueError(f"cannot load {name}: check the name or folder, and the network ({reason})") from error
+    check_kind(name, entries)
+    try:
+        config = transformers.AutoConfig.from_pretrained(name)
+    except Exception as error:  # nor have those of a config's validation
+        raise ValueError(f"cannot load {name}: mend its config.json ({' '.join(str(error).split())})") from error
+    feature = unsupported_feature(config.text_config)
+    if feature:
+        raise ValueError(f"{name} has an architecture that is not supported: its decoder has {feature}")
+    if "tie_word_embeddings" not in entries:  # transformers 4 asked the decoder; 5 would tie InternVL's missing head
+        config.tie_word_embeddings = getattr(config.text_config, "tie_word_embeddings", config.tie_word_embeddings)
+    return config
+
+
+def first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0] or type(error).__name__
+
+
+def check_kind(name: str, entries: dict[str, Any]) -> None:
     model_type = entries.get("model_type")
     if model_type == "internvl_chat":
         twin = Path(name).name if "InternVL" in name else "InternVL3-2B"
         raise ValueError(f"{name} needs remote code: use its -hf checkpoint, such as OpenGVLab/{twin}-hf")
     if model_type not in families.BY_MODEL_TYPE:
         found = f"is of type {model_type}" if model_type else "has no config.json that names a model type"
-        raise ValueError(f"{name} {found}: use a Qwen2.5-VL, InternVL3 (-hf) or SmolVLM model")
-    return transformers.AutoConfig.from_pretrained(name)
+        raise ValueError(f"{name} {found}: {SUPPORTED}")
+    if entries.get("quantization_config"):
+        raise ValueError(f"{name} is quantized, which is not supported: use the model that it was made from")
+
+
+def unsupported_feature(decoder: Any) -> str | None:
+    """What our attention lacks, and the short question of stock_check.py might not show."""
+    window = decoder.sliding_window if hasattr(type(decoder), "sliding_window") else None
+    kinds = set(getattr(decoder, "layer_types", None) or ["sliding_attention" if window else "full_attention"])
+    others = kinds - {"full_attention", "sliding_attention"}
+    if others:
+        return f"layers of type {', '.join(sorted(others))}"
+    if "sliding_attention" in kinds and window and window < decoder.max_position_embeddings:
+        return f"a sliding window of {window} tokens"
+    if getattr(decoder, "attn_logit_softcapping", None):
+        return "a cap on its attention scores"
+    if (getattr(decoder, "rope_parameters", None) or {}).get("rope_type") == "longrope":
+        return "rotary frequencies that change with the length (longrope)"
+    return None
 
 
 def load_model(name: str) -> Any:
-    """On the CPU and in the checkpoint's own precision, mapped from its files."""
-    return transformers.AutoModelForImageTextToText.from_pretrained(name, dtype="auto")
+    """On the CPU and in its files' own precision, mapped from them. A run's checkpoint is read, by every rank."""
+    source = sources.resolve(name)
+    config = load_config(name)
+    try:
+        model, report = transformers.AutoModelForImageTextToText.from_pretrained(
+            source.base, config=config, dtype="auto", output_loading_info=True, ignore_mismatched_sizes=True
+        )
+    except SafetensorError as error:
+        raise OSError(f"a weights file of {source.base} is damaged ({error}): copy or download it again") from error
+    check_weights(source.base, report)
+    if any(parameter.endswith(".sinks") for parameter, _ in model.named_parameters()):  # no config tells of these
+        raise OSError(f"{name} has an architecture that is not supported: its decoder has attention sinks")
+    for checkpoint in source.checkpoints:
+        from internals.trained import apply_checkpoint  # here, because checkpoint.py is built on this file
+
+        apply_checkpoint(model, checkpoint)
+    return model
+
+
+def check_weights(name: str, report: dict[str, Any]) -> None:
+    """transformers leaves random whatever it does not find. A tied head is not in its report."""
+    faults = []
+    if report["missing_keys"]:
+        faults.append(f"lacks {listed(report['missing_keys'])}")
+    if report["mismatched_keys"]:
+        faults.append(f"has other shapes than its config gives for {listed(k for k, *_ in report['mismatched_keys'])}")
+    if faults and report["unexpected_keys"]:
+        faults.append(f"has names that the model does not know: {listed(report['unexpected_keys'])}")
+    if faults:
+        raise OSError(f"{name} {'; and it '.join(faults)}. Save the whole model again, with save_pretrained()")
+
+
+def listed(weights: Iterable[str]) -> str:
+    names = sorted(weights)
+    more = f" and {len(names) - MOST_NAMES} more" if len(names) > MOST_NAMES else ""
+    return ", ".join(names[:MOST_NAMES]) + more
 
 
 def stop_tokens(model: Any, tokenizer: Any) -> set[int]:

@@ -19,6 +19,7 @@ import scenes
 import tasks
 
 FAMILIES = ("qwen", "internvl", "smolvlm")
+RELATIVES = {"qwen2": "qwen", "qwen3": "qwen", "smolvlm2": "smolvlm"}  # more families, and whose tokens each has
 TILE_TOKENS = " ".join(f"<row_{y}_col_{x}>" for y, x in itertools.product(range(1, 5), repeat=2))
 SPECIAL = {  # the first ends a turn, and the second stands for an image
     "qwen": "<|im_end|> <|image_pad|> <|video_pad|> <|vision_start|> <|vision_end|>",
@@ -65,8 +66,11 @@ PAPER: dict[str, tuple[str, dict[str, Any], dict[str, Any], bool]] = {  # family
 }
 TINY_TOWERS = {
     "qwen": {"depth": 2, "num_heads": 2},
+    "qwen2": {"depth": 2, "num_heads": 2},
+    "qwen3": {"depth": 3, "num_heads": 2, "deepstack_visual_indexes": [0, 1], "num_position_embeddings": 16},
     "internvl": {"num_hidden_layers": 2, "num_attention_heads": 2, "image_size": 56},
     "smolvlm": {"num_hidden_layers": 2, "num_attention_heads": 2, "image_size": 128, "patch_size": 16},
+    "smolvlm2": {"num_hidden_layers": 2, "num_attention_heads": 2, "image_size": 128, "patch_size": 16},
 }
 
 
@@ -105,20 +109,34 @@ def make_tokenizer(family: str, more_texts: Sequence[str] = ()) -> Any:
 
 def make_processor(family: str, tile: int, more_texts: Sequence[str] = ()) -> Any:
     """The family's real processor, around a small tokenizer that knows the words of the prompts and scenes."""
-    tokenizer = make_tokenizer(family, more_texts)
-    template = TEMPLATE.replace("IMAGE", IMAGE[family])
+    relative = RELATIVES.get(family, family)
+    tokenizer = make_tokenizer(relative, more_texts)
+    template = TEMPLATE.replace("IMAGE", IMAGE[relative])
     template = template.replace("END", tokenizer.eos_token)
     if family == "qwen":
         images = hf.Qwen2VLImageProcessor()
         videos = hf.Qwen2VLVideoProcessor()
         return hf.Qwen2_5_VLProcessor(images, tokenizer, videos, chat_template=template)
+    if family == "qwen2":
+        images = hf.Qwen2VLImageProcessor()
+        videos = hf.Qwen2VLVideoProcessor()
+        return hf.Qwen2VLProcessor(images, tokenizer, videos, chat_template=template)
+    if family == "qwen3":
+        images = hf.Qwen2VLImageProcessor(patch_size=16)
+        videos = hf.Qwen3VLVideoProcessor()
+        return hf.Qwen3VLProcessor(images, tokenizer, videos, chat_template=template)
     if family == "internvl":
         images = hf.GotOcr2ImageProcessor(size={"height": tile, "width": tile})
         videos = hf.InternVLVideoProcessor()
         tokens_a_tile = (tile // 28) ** 2
         return hf.InternVLProcessor(images, tokenizer, videos, tokens_a_tile, chat_template=template)
-    images = hf.Idefics3ImageProcessor(size={"longest_edge": 4 * tile}, max_image_size={"longest_edge": tile})
+    sizes = {"size": {"longest_edge": 4 * tile}, "max_image_size": {"longest_edge": tile}}
     tokens_a_tile = (tile // 64) ** 2
+    if family == "smolvlm2":
+        images = hf.SmolVLMImageProcessor(**sizes)
+        videos = hf.SmolVLMVideoProcessor()
+        return hf.SmolVLMProcessor(images, tokenizer, videos, tokens_a_tile, chat_template=template)
+    images = hf.Idefics3ImageProcessor(**sizes)
     return hf.Idefics3Processor(images, tokenizer, image_seq_len=tokens_a_tile, chat_template=template)
 
 
@@ -141,14 +159,27 @@ def make_config(
         "tie_word_embeddings": tied,
         "image_token_id": 3,
     }
+    qwen_tokens = {"video_token_id": 4, "vision_start_token_id": 5, "vision_end_token_id": 6}
     if family == "qwen":
         text["rope_parameters"] = qwen_rope(text["hidden_size"], text["num_attention_heads"])
         tower["out_hidden_size"] = text["hidden_size"]
         tower["fullatt_block_indexes"] = full_attention_blocks(tower["depth"])
-        return hf.Qwen2_5_VLConfig(**shared, video_token_id=4, vision_start_token_id=5, vision_end_token_id=6)
+        return hf.Qwen2_5_VLConfig(**shared, **qwen_tokens)
+    if family == "qwen2":
+        text["rope_parameters"] = qwen_rope(text["hidden_size"], text["num_attention_heads"])
+        tower["embed_dim"] = tower["hidden_size"]
+        tower["mlp_ratio"] = tower.pop("intermediate_size") // tower["embed_dim"]
+        tower["hidden_size"] = text["hidden_size"]
+        return hf.Qwen2VLConfig(**shared, **qwen_tokens)
+    if family == "qwen3":
+        text["rope_parameters"] = qwen3_rope(text["head_dim"])
+        tower["out_hidden_size"] = text["hidden_size"]
+        return hf.Qwen3VLConfig(**shared, **qwen_tokens)
     if family == "internvl":
         text["rope_parameters"] = {"rope_type": "dynamic", "rope_theta": 1e6, "factor": 2.0}
         return hf.InternVLConfig(**shared)
+    if family == "smolvlm2":
+        model_type = "smolvlm"
     return hf.AutoConfig.for_model(model_type, **shared, scale_factor=4, pad_token_id=0)
 
 
@@ -158,6 +189,14 @@ def qwen_rope(width: int, heads: int) -> dict[str, Any]:
     temporal = frequencies // 4
     spatial = 3 * frequencies // 8
     return {"rope_type": "default", "rope_theta": 1e6, "mrope_section": [temporal, spatial, spatial]}
+
+
+def qwen3_rope(head_width: int) -> dict[str, Any]:
+    """A head's frequencies go in turn to time, height and width, and the slowest to time: 6:5:5 in all."""
+    frequencies = head_width // 2
+    spatial = 5 * frequencies // 16
+    sections = [frequencies - 2 * spatial, spatial, spatial]
+    return {"rope_type": "default", "rope_theta": 5e6, "mrope_section": sections, "mrope_interleaved": True}
 
 
 def full_attention_blocks(depth: int) -> list[int]:
@@ -194,6 +233,8 @@ def save_tiny(folder: Path, family: str, tied: bool = False, spread: float = 0.2
     """Two layers. Parameters are spread widely, since near-uniform attention would hide a wrong mask or position."""
     tower = {"hidden_size": 16, "intermediate_size": 32, **TINY_TOWERS[family]}
     text = decoder(64, 96, 2, 4, 2, vocab_size=608)  # a head wider than the tokenizer, as Qwen's is
+    if family == "qwen3":  # a third layer reads what DeepStack adds after the second; heads are wide, as in the 4B
+        text |= {"num_hidden_layers": 3, "head_dim": 32}
     model_type = more.pop("model_type", "idefics3")
     config = make_config(family, text, tower, tied, model_type)
     return save_random(folder, family, config, spread, **more)
@@ -201,7 +242,7 @@ def save_tiny(folder: Path, family: str, tied: bool = False, spread: float = 0.2
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("family", choices=FAMILIES)
+    parser.add_argument("family", choices=[*FAMILIES, *RELATIVES])
     parser.add_argument("folder", type=Path)
     arguments = parser.parse_args()
     print(save_tiny(arguments.folder, arguments.family))

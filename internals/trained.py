@@ -1,0 +1,50 @@
+"""A run's checkpoint as a model: its parameters, laid over those of the model that the run started from."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import checkpoint
+import lora
+
+PREFIX = "model."  # a checkpoint has the Policy's names
+
+
+@torch.no_grad()
+def apply_checkpoint(model: Any, folder: Path) -> None:
+    """Make the model what an export at that step would be: whole, in fp32, adapters merged. Every rank must call it."""
+    parameters = {PREFIX + name: parameter.detach() for name, parameter in model.float().named_parameters()}
+    state = {}
+    for name, shape in saved_shapes(folder).items():
+        if name.endswith((".lora_a", ".lora_b")) and adapted_by(name) in parameters:
+            state[name] = torch.empty(shape)
+        elif name in parameters and parameters[name].shape == shape:
+            state[name] = parameters[name]
+        else:
+            raise OSError(f"{folder} was not trained from {model.name_or_path}, which has no {name} of {list(shape)}")
+    checkpoint.load(folder, state)  # every rank
+    merge_adapters(parameters, state)
+
+
+def saved_shapes(folder: Path) -> dict[str, torch.Size]:
+    """Of the parameters only: a name with a slash is Adam's, or the KL reference's."""
+    try:
+        entries = checkpoint.Reader(folder).read_metadata().state_dict_metadata
+    except Exception as error:  # a damaged pickle can raise anything
+        raise OSError(f"cannot load {folder}: its index is damaged ({error!r}). Give another checkpoint") from error
+    return {name: entry.size for name, entry in entries.items() if "/" not in name}
+
+
+def adapted_by(name: str) -> str:
+    return name.rpartition(".")[0] + ".weight"
+
+
+def merge_adapters(parameters: dict[str, Tensor], state: dict[str, Tensor]) -> None:
+    """A layer at a time, so that the model is never held twice."""
+    for a in [name for name in state if name.endswith(".lora_a")]:
+        b = a.removesuffix("a") + "b"
+        name = adapted_by(a)
+        merged = lora.merge({name: parameters[name], a: state[a], b: state[b]})
+        parameters[name].copy_(merged[name])
