@@ -29,8 +29,7 @@ def export(target: Path, model: Any, processor: Any, merge: Callable[[dict[str, 
             plain = type(model)._from_config(config, dtype=torch.float32)
         plain._weight_conversions = getattr(model, "_weight_conversions", None)  # back to the source's names
         plain.save_pretrained(folder, state_dict=merge(parameters))
-        model.generation_config.to_json_file(folder / "generation_config.json")  # save_pretrained() refuses some
-        keep_source_files(folder, model.name_or_path, plain.config, processor)
+        keep_source_files(folder, model.name_or_path, plain.config, model.generation_config, processor)
 
     fsdp.on_first_rank(lambda: write_whole(target, write))
 

@@ -26,8 +26,7 @@ def load_config(name: str) -> Any:
         if source.checkpoints:
             raise ValueError(f"{name} needs the model that its run started from, but {error}") from error
         raise
-    if source.max_pixels:
-        config.cr3_max_pixels = source.max_pixels
+    config.update(source.remembered)
     return config
 
 
@@ -135,8 +134,8 @@ def adapt(model: Any, max_pixels: int) -> None:
     """Give the decoder our attention, and make changes that save time and leave the results as they are."""
     model.config.cr3_max_pixels = max_pixels  # an export remembers the image size that it was trained on
     attention.install(model)
-    rotary = model.get_decoder().rotary_emb
-    if getattr(rotary, "rope_type", "") == "dynamic":
+    rotary = getattr(model.get_decoder(), "rotary_emb", None)
+    if rotary and getattr(rotary, "rope_type", "") == "dynamic":
         rotary.rope_type = "default"  # equal within the context, which we never pass; its check stalls every token
     for layer in nn.ModuleList([*blocks(model), model.lm_head]).modules():
         if type(layer) is nn.Linear:

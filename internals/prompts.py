@@ -111,7 +111,7 @@ class Processor:
         return Prompt(torch.tensor(ids), self.positions(ids, pictures), pictures)
 
     def template_text(self, parts: Sequence[str | Image.Image]) -> str:
-        """These parts in the chat template, as they are. An image is one token."""
+        """What the chat template makes of these parts, which are not escaped."""
         content = [{"type": "text", "text": part} if isinstance(part, str) else {"type": "image"} for part in parts]
         return self.stock.apply_chat_template([{"role": "user", "content": content}], add_generation_prompt=True)
 

@@ -4,11 +4,13 @@ transformers 5 would write them in a form that transformers 4 refuses or, worse,
 edited into them: the precision, the image size, and whether the head is tied.
 """
 
+import contextlib
 import json
 import shutil
 from pathlib import Path
 from typing import Any
 
+import huggingface_hub
 import transformers
 
 KEPT = """
@@ -16,15 +18,18 @@ KEPT = """
     tokenizer.json tokenizer.model tokenizer_config.json special_tokens_map.json added_tokens.json vocab.* merges.txt
     configuration_*.py modeling_*.py *processing_*.py tokenization_*.py LICENSE*
 """.split()
-EDITED = {"dtype", "tie_word_embeddings", "cr3_max_pixels", "architectures", "_name_or_path"}  # of a config
+GENERATION = "generation_config.json"
+EDITED = {"dtype", "tie_word_embeddings", "architectures", "_name_or_path"}  # of a config
+OURS = "cr3_"  # begins the config's entries that remember how the model was trained
 
 Entries = dict[str, Any]
 
 
-def keep_source_files(folder: Path, name: str, config: Any, processor: Any) -> None:
-    """Complete a folder that holds the weights of model `name`, trained, so that it has this config and processor."""
+def keep_source_files(folder: Path, name: str, config: Any, generation: Any, processor: Any) -> None:
+    """Complete a folder that has the trained weights of model `name`, so that it has these configs and processor."""
+    generation.to_json_file(folder / GENERATION)  # save_pretrained() refuses some that models ship with
     try:
-        source = Path(transformers.utils.cached_file(name, "config.json", local_files_only=True)).parent
+        source = folder_of(name)
         source_config = transformers.AutoConfig.from_pretrained(source)
         source_processor = transformers.AutoProcessor.from_pretrained(source)
     except Exception:  # moved or deleted during the run, which must not be lost for it
@@ -34,18 +39,31 @@ def keep_source_files(folder: Path, name: str, config: Any, processor: Any) -> N
     same_config = unedited(config.to_dict()) == unedited(source_config.to_dict())
     same_tokens = tokens_of(processor.tokenizer) == tokens_of(source_processor.tokenizer)
     if not (same_config and same_tokens):  # a program of your own has changed them
+        print(f"the config or the tokenizer is not that of {name}, so the export's files are those of transformers 5")
         processor.save_pretrained(folder)
         return
 
     copy_files(source, folder)
     edit_config(folder / "config.json", config)
     edit_processor(folder, source_processor, processor)
+    if (source / GENERATION).exists() and generation == transformers.GenerationConfig.from_pretrained(source):
+        shutil.copyfile(source / GENERATION, folder / GENERATION)  # its version changes what generate() does
+
+
+def folder_of(name: str) -> Path:
+    """Of a hub model, the cache holds only what transformers 5 has read, so fetch the other small files if we can."""
+    folder = Path(transformers.utils.cached_file(name, "config.json", local_files_only=True)).parent
+    if not Path(name).is_dir():
+        with contextlib.suppress(Exception):  # the hub client's errors have no common base
+            huggingface_hub.snapshot_download(name, revision=folder.name, allow_patterns=KEPT)
+    return folder
 
 
 def unedited(entries: Any) -> Any:
     if not isinstance(entries, dict):
         return entries
-    return {key: unedited(value) for key, value in entries.items() if key not in EDITED}
+    others = [key for key in entries if key not in EDITED and not str(key).startswith(OURS)]
+    return {key: unedited(entries[key]) for key in others}
 
 
 def tokens_of(tokenizer: Any) -> tuple[Any, ...]:
@@ -69,8 +87,7 @@ def edit_config(file: Path, config: Any) -> None:
             part[key] = "float32"
     for part in (entries, entries.get("text_config") or {}):  # transformers 5 reads the first, and 4 the second
         part["tie_word_embeddings"] = config.tie_word_embeddings
-    if hasattr(config, "cr3_max_pixels"):
-        entries["cr3_max_pixels"] = config.cr3_max_pixels
+    entries |= {key: value for key, value in config.to_dict().items() if key.startswith(OURS)}
     write_json(file, entries)
 
 

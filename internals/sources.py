@@ -2,21 +2,23 @@
 
 import json
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
+
+REMEMBERED = ("max_pixels", "instruction")  # the settings that an export's config holds, as cr3_NAME
 
 
 @dataclass(frozen=True)
 class Source:
     base: str  # has the config, the processor, and every parameter that no checkpoint has
     checkpoints: tuple[Path, ...] = ()  # oldest first: a run may have started from another run's checkpoint
-    max_pixels: int | None = None  # of the newest one's run
+    remembered: dict[str, Any] = field(default_factory=dict)  # what an export of the newest one would add to the config
 
 
 def resolve(name: str) -> Source:
     checkpoints: list[Path] = []
-    max_pixels = None
+    remembered: dict[str, Any] = {}
     while is_checkpoint(Path(name)):
         checkpoint = Path(os.path.abspath(name))  # links stay, since checkpoints/ may be one
         if checkpoint in checkpoints:
@@ -24,9 +26,9 @@ def resolve(name: str) -> Source:
         checkpoints.insert(0, checkpoint)
         run = run_of(checkpoint)
         settings = json.loads((run / "config.json").read_text())
-        max_pixels = max_pixels or settings["max_pixels"]
+        remembered = {f"cr3_{key}": settings[key] for key in REMEMBERED if settings.get(key) is not None} | remembered
         name = starting_model(run, settings["model"])
-    return Source(name, tuple(checkpoints), max_pixels)
+    return Source(name, tuple(checkpoints), remembered)
 
 
 def is_checkpoint(folder: Path) -> bool:

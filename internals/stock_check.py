@@ -6,6 +6,8 @@ copy of the model. Nothing here draws from a global random state or leaves a tra
 """
 
 import contextlib
+import itertools
+import os
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any
@@ -26,10 +28,11 @@ REPLY_TOKENS = 6  # all but the first come from the cache
 TEMPERATURE = 2.0  # a likely token's log-prob is near 0 whatever is wrong, so draw unlikely ones
 
 # The mean gap between our log-probs and the stock forward's in fp32 may be FP32_GAP, plus in bf16 a multiple of what
-# bf16 does to the stock forward itself. That differs from model to model, so it is measured. docs/models.md has figures.
+# bf16 does to the stock forward itself. That differs from model to model, so it is measured (docs/models.md).
 FP32_GAP = 1e-3
 TF32_GAP = 1e-2  # a GPU runs fp32 convolutions with 10 bits
 BF16_MARGIN = 5
+SKIP = "CR3_SKIP_STOCK_CHECK"  # an environment variable
 
 Sampler = Callable[[], AbstractContextManager[Policy]]
 
@@ -38,30 +41,28 @@ Sampler = Callable[[], AbstractContextManager[Policy]]
 @torch.no_grad()
 def check_against_stock(policy: Policy, sampler: Sampler | None = None) -> None:
     """Raise OSError unless training's and sampling's log-probs are the stock model's. Call it before any update."""
+    if os.environ.get(SKIP) == "1":
+        return
     processor = policy.processor.shrunk(IMAGE_TOKENS)
-    parts: list[str | Image.Image] = [colour_ramps(), QUESTION]
-    prompt = processor.prompt(parts)
+    image = colour_ramps()
+    prompt = processor.prompt([image, QUESTION])
     with leaving_no_trace(policy):
         with sampler() if sampler else contextlib.nullcontext(policy) as lent:  # every rank
             dtype = lent.model.get_input_embeddings().weight.dtype
-            reply = sample_reply(lent, prompt)
-        trained = policy([prompt], [reply.tokens])[0].cpu()  # every rank
+            reply, sampled = sample_reply(lent, prompt)
+        trained = policy([prompt], [reply])[0].cpu()  # every rank
         stock = loading.load_model(processor.name)  # every rank
+        inputs = stock_inputs(processor, image, prompt, reply)
+        expected, allowed = expectation(stock, inputs, reply, policy.device, dtype)
 
-    inputs = stock_inputs(processor, parts, reply.tokens)
-    if inputs["input_ids"][0].tolist() != prompt.ids.tolist() + reply.tokens:
-        raise unsupported(processor.name, "its processor gives a question other tokens than cr3 does")
-    expected, allowed = expectation(stock, inputs, reply.tokens, policy.device, dtype)
-    for path, logp in {"training": trained, "sampling": torch.tensor(reply.logp)}.items():
-        gap = float((logp - expected).abs().mean())
-        if not gap <= allowed:
-            reason = f"in {path}, log-probs are {gap:.2g} from the stock forward's, and rounding explains {allowed:.2g}"
-            raise unsupported(processor.name, reason)
-
-
-def unsupported(name: str, reason: str) -> OSError:
-    """The commands print an OSError as one line."""
-    return OSError(f"{name} has an architecture that is not supported: {reason}. docs/models.md lists those that are")
+    for path, logp in {"training": trained, "sampling": sampled}.items():
+        gap = float((logp - expected[: len(logp)]).abs().mean())
+        if len(logp) and not gap <= allowed:
+            raise OSError(
+                f"{processor.name} has an architecture that is not supported: in {path}, log-probs are {gap:.2g} from "
+                f"the stock forward's, and rounding explains {allowed:.2g}. docs/models.md lists the supported ones. "
+                f"If you have changed the policy on purpose, set {SKIP}=1"
+            )
 
 
 def colour_ramps() -> Image.Image:
@@ -82,24 +83,36 @@ def leaving_no_trace(policy: Policy) -> Iterator[None]:
         policy.features.clear()
 
 
-def sample_reply(policy: Policy, prompt: Prompt) -> Completion:
-    """A few tokens with no placeholder among them, for which the stock forward would want an image or a video."""
+def sample_reply(policy: Policy, prompt: Prompt) -> tuple[list[int], Tensor]:
+    """A few tokens and their log-probs. They end before any placeholder: the stock forward would want its image."""
+    try:
+        [group] = rollout(policy, [prompt], REPLY_TOKENS, group_size=4, seeds=[0])
+    except (AttributeError, IndexError, KeyError, RuntimeError, TypeError) as error:
+        if isinstance(error, torch.OutOfMemoryError):
+            raise
+        reason = f"{type(error).__name__}: {loading.first_line(error)}"
+        name = policy.processor.name
+        raise OSError(f"{name} has an architecture that is not supported: sampling from it fails ({reason})") from error
+
     config = policy.model.config
     placeholders = {config.image_token_id, getattr(config, "video_token_id", None)}
-    [group] = rollout(policy, [prompt], REPLY_TOKENS, group_size=4, seeds=[0])
-    usable = [completion for completion in group if placeholders.isdisjoint(completion.tokens)]
-    return max(usable, key=lambda completion: len(completion.tokens))
+
+    def words_of(completion: Completion) -> list[int]:
+        return list(itertools.takewhile(lambda token: token not in placeholders, completion.tokens))
+
+    longest = max(group, key=lambda completion: len(words_of(completion)))
+    words = words_of(longest)
+    return words or [policy.processor.tokenizer.eos_token_id], torch.tensor(longest.logp[: len(words)])
 
 
-def stock_inputs(processor: Processor, parts: list[str | Image.Image], reply: list[int]) -> dict[str, Tensor]:
-    """The question as the model's own processor encodes it, and then the reply."""
-    images = [part for part in parts if not isinstance(part, str)]
-    inputs = dict(processor.stock(text=[processor.template_text(parts)], images=[images], return_tensors="pt"))
-    tokens = torch.tensor([reply])
-    continued = {"input_ids": tokens, "attention_mask": torch.ones_like(tokens)}
-    for name in [name for name in inputs if name in continued or name.endswith("token_type_ids")]:
-        inputs[name] = torch.cat([inputs[name], continued.get(name, torch.zeros_like(tokens))], 1)
-    return inputs
+def stock_inputs(processor: Processor, image: Image.Image, prompt: Prompt, reply: list[int]) -> dict[str, Tensor]:
+    """The prompt and the reply, with the image as the model's own processor gives it."""
+    inputs = dict(processor.stock(text=[processor.stock.image_token], images=[[image]], return_tensors="pt"))
+    ids = torch.tensor([prompt.ids.tolist() + reply])
+    for name in inputs:
+        if name.endswith("token_type_ids"):
+            inputs[name] = (ids == processor.config.image_token_id).long()
+    return inputs | {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
 
 
 def expectation(

@@ -1,0 +1,220 @@
+"""What a run leaves loads elsewhere: model/ under transformers 4.57, adapter/ in peft, and a checkpoint as --model."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+from safetensors import safe_open
+
+import ask
+import checkpoint
+import evaluate
+import train
+from helpers import ON_CPU, ROOT, assert_same_run, flags, run_ranks, train_with_random_reward, weights
+from oracle import noise, stock_inputs, stock_model
+from policy import Processor, load_policy
+
+TRANSFORMERS_4 = Path(sys.prefix) / "transformers-4"
+SFT = "--method sft --steps 1 --val-size 0 --batch-size 2"
+PARTS = [noise(400, 300), "Which?"]
+
+
+def trained(model, data, out, more=""):
+    train.main(flags(model, data, out, f"{SFT} {more}"))
+    return out
+
+
+def logits(model, processor):
+    with torch.no_grad():
+        return model(**stock_inputs(processor, PARTS)).logits
+
+
+def names_in(folder):
+    return {name for file in Path(folder).glob("*.safetensors") for name in safe_open(file, "pt").keys()}  # noqa: SIM118
+
+
+def edit_json(file, **changes):
+    file.write_text(json.dumps(json.loads(file.read_text()) | changes))
+
+
+# model/
+
+
+@pytest.fixture(scope="module")
+def old_library(tmp_path_factory):
+    """A folder of models that transformers 4.57 has saved, and the process in which it waits for their exports."""
+    if not TRANSFORMERS_4.exists():
+        pytest.skip(f"needs transformers 4.57 in {TRANSFORMERS_4}: `make test` puts it there")
+    folder = tmp_path_factory.mktemp("hub")
+    path = os.pathsep.join(map(str, [TRANSFORMERS_4, ROOT / "tools"]))
+    with subprocess.Popen(
+        [sys.executable, ROOT / "tests/under_transformers_4.py", folder],
+        env=os.environ | ON_CPU | {"PYTHONPATH": path, "HF_HUB_OFFLINE": "1"},
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        text=True,
+    ) as process:
+        assert process.stdout.readline()
+        yield folder, process
+
+
+@pytest.mark.parametrize("family", ["qwen", "qwen3", "internvl", "smolvlm"])
+def test_transformers_4_loads_the_export_with_the_sources_logits_and_the_trained_image_size(
+    old_library, scene_file, family
+):
+    folder, process = old_library
+    export = trained(folder / family, scene_file, folder / f"{family}-run", "--lr 0") / "model"
+    ours = Processor(str(folder / family), 16384).prompt(PARTS)
+    print(family, int((ours.ids == 3).sum()), file=process.stdin, flush=True)
+    assert process.stdout.readline() == "ok\n"
+
+    assert names_in(export) == names_in(folder / family)  # vLLM goes by the names
+    processor = transformers.AutoProcessor.from_pretrained(export)
+    assert stock_inputs(processor, PARTS)["input_ids"][0].tolist() == ours.ids.tolist()
+    assert torch.equal(logits(stock_model(export), processor), logits(stock_model(folder / family), processor))
+    assert Processor(str(export)).max_pixels == 16384
+    assert json.loads((export / "config.json").read_text())["tie_word_embeddings"] == (family == "qwen")
+
+
+def test_a_head_that_is_falsely_said_to_be_tied_is_exported_as_untied(tiny, scene_file, tmp_path):
+    source = shutil.copytree(tiny("internvl"), tmp_path / "source")
+    edit_json(source / "config.json", tie_word_embeddings=True)
+    edit_json(source / "generation_config.json", temperature=0.5)  # without do_sample, which save_pretrained() refuses
+    (source / "trainer_state.json").write_text("{}")
+    export = trained(source, scene_file, tmp_path / "run") / "model"
+    config = json.loads((export / "config.json").read_text())
+    assert config["tie_word_embeddings"] is config["text_config"]["tie_word_embeddings"] is False
+    assert json.loads((export / "generation_config.json").read_text())["temperature"] == 0.5
+    assert names_in(export) == names_in(source) and not (export / "trainer_state.json").exists()
+
+
+@pytest.mark.parametrize("change", ["a token", "the config", "the source is gone"])
+def test_an_export_is_whole_when_the_sources_files_no_longer_describe_it(tiny, tmp_path, change):
+    source = str(shutil.copytree(tiny("qwen"), tmp_path / "source"))
+    policy = load_policy(source, Processor(source, 16384))
+    if change == "a token":
+        policy.processor.tokenizer.add_tokens(["<box>"])
+    elif change == "the config":
+        policy.model.config.text_config.rms_norm_eps = 0.5
+    else:
+        shutil.rmtree(source)
+    checkpoint.export(tmp_path / "model", policy.model, policy.processor.stock, dict)
+    again = Processor(str(tmp_path / "model"))
+    assert len(again.tokenizer) == len(policy.processor.tokenizer) and again.max_pixels == 16384
+    assert again.config.text_config.rms_norm_eps == policy.model.config.text_config.rms_norm_eps
+
+
+def test_what_a_run_adds_to_the_config_leaves_the_rest_as_the_source_had_it(tiny, tmp_path):
+    source = shutil.copytree(tiny("qwen"), tmp_path / "source")
+    edit_json(source / "config.json", transformers_version="4.41.2")
+    policy = load_policy(str(source), Processor(str(source), 20000))
+    policy.model.config.cr3_instruction = "Be brief."
+    checkpoint.export(tmp_path / "model", policy.model, policy.processor.stock, dict)
+    before, after = (json.loads((folder / "config.json").read_text()) for folder in (source, tmp_path / "model"))
+    assert after == before | {"cr3_max_pixels": 20000, "cr3_instruction": "Be brief."}
+
+
+# adapter/
+
+
+@pytest.mark.parametrize(("family", "count"), [("qwen", 1), ("qwen3", 2), ("internvl", 1)])
+def test_peft_loads_the_adapter_with_the_exports_logits(tiny, scene_file, tmp_path, family, count):
+    import peft
+
+    run_ranks(count, train.main, flags(tiny(family), scene_file, tmp_path, f"{SFT} --lora-rank 3 --lr 0.02"))
+    base = peft.PeftConfig.from_pretrained(tmp_path / "adapter").base_model_name_or_path
+    processor = transformers.AutoProcessor.from_pretrained(tmp_path / "model")
+    expected = logits(stock_model(tmp_path / "model"), processor)
+    assert (logits(stock_model(base), processor) - expected).abs().max() > 0.1
+    adapted = peft.PeftModel.from_pretrained(stock_model(base), tmp_path / "adapter")
+    torch.testing.assert_close(logits(adapted, processor), expected, atol=1e-4, rtol=0)
+    assert peft.get_peft_model_state_dict(adapted).keys() == names_in(tmp_path / "adapter")
+
+
+# A checkpoint as --model
+
+
+def assert_is_the_export(name, export):
+    processor = Processor(str(name))
+    assert processor.max_pixels == 16384
+    ours, theirs = load_policy(str(name), processor).model, stock_model(export).cpu()
+    torch.testing.assert_close(dict(ours.named_parameters()), dict(theirs.named_parameters()), atol=0, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("family", "count", "more"),
+    [("qwen", 2, ""), ("internvl", 1, "--lora-rank 2"), ("smolvlm", 1, "--freeze-vision --beta 0.1 --format-warmup 1")],
+)
+def test_a_checkpoint_is_the_model_that_was_exported_at_its_step(tiny, scene_file, tmp_path, family, count, more):
+    model = tiny(family, tied=family == "qwen", dtype=torch.bfloat16)
+    run_ranks(count, train_with_random_reward, flags(model, scene_file, tmp_path, f"--steps 1 --val-size 0 {more}"))
+    [step] = (tmp_path / "checkpoints").glob("step-*")
+    assert_is_the_export(step, tmp_path / "model")
+
+
+@pytest.fixture(scope="module")
+def stopped(tiny, scene_file, tmp_path_factory):
+    """A LoRA run of two steps, started with relative paths, and in `first` the same run's first step alone."""
+    folder = tmp_path_factory.mktemp("stopped")
+    shutil.copytree(tiny("qwen"), folder / "models/base")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(folder)
+        trained("models/base", scene_file, "runs/two", "--lora-rank 2 --lr 0.05 --steps 2 --save-every 1")
+        trained("models/base", scene_file, "runs/first", "--lora-rank 2 --lr 0.05")
+    return folder / "runs"
+
+
+def test_the_commands_take_a_checkpoint_as_they_take_its_export(stopped, scene_file, tmp_path, capsys):
+    models = {"step": stopped / "two/checkpoints/step-1", "export": stopped / "first/model"}
+    noise(60, 60).save(tmp_path / "image.png")
+    replies = []
+    for name, model in models.items():
+        capsys.readouterr()
+        ask.main([f"--model={model}", f"--image={tmp_path}/image.png", "--prompt=What?", "--max-new-tokens=6"])
+        replies.append(capsys.readouterr().out)
+        asked = [f"--model={model}", f"--benchmark=triplets={scene_file}", "--limit=4", "--max-new-tokens=6"]
+        run_ranks(2 if name == "step" else 1, evaluate.main, [*asked, f"--out={tmp_path}/eval-{name}"])
+        trained(model, scene_file, tmp_path / name)
+    assert replies[0] == replies[1]
+    one, other = (sorted((tmp_path / f"eval-{name}").glob("*.tsv"))[0].read_text() for name in models)
+    assert one == other
+    assert_same_run(tmp_path / "step", tmp_path / "export")
+    assert weights(tmp_path / "step/model").keys() == weights(stopped / "first/model").keys()
+    assert_is_the_export(tmp_path / "step/checkpoints/step-1", tmp_path / "step/model")  # a checkpoint on a checkpoint
+
+
+def test_an_evaluation_does_not_reuse_the_replies_of_a_replaced_checkpoint(stopped, scene_file, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(stopped.parent, tmp_path / "copy"))
+    argv = ["--model=runs/two/checkpoints/step-1", f"--benchmark=triplets={scene_file}", "--max-new-tokens=1"]
+    evaluate.main([*argv, "--limit=1"])
+    assert Path("runs/eval/two-step-1").is_dir()
+    shutil.copytree("runs/two/checkpoints/step-2", "runs/two/checkpoints/step-1", dirs_exist_ok=True)
+    with pytest.raises(SystemExit, match="another model"):
+        evaluate.main([*argv, "--limit=1"])
+
+
+def test_what_is_not_a_whole_checkpoint_is_refused_by_name(stopped, tiny, tmp_path):
+    root = shutil.copytree(stopped.parent, tmp_path / "copy")
+    run = root / "runs/two"
+
+    def refused(model, message):
+        with pytest.raises(SystemExit, match=message):
+            ask.main([f"--model={model}", "--prompt=What?"])
+
+    refused(run, "is a run folder: give its trained model")
+    refused(run / "adapter", "only an adapter")
+    shutil.rmtree(run / "model")
+    refused(run / "checkpoints/step-7", "give one of the run's checkpoints: .*step-1, .*step-2")
+    refused(shutil.copytree(run / "checkpoints/step-1", tmp_path / "a/b/step-1"), "its run's config.json")
+    (run / "checkpoints/step-2/.metadata").write_bytes(b"")
+    refused(run / "checkpoints/step-2", "step-2")
+    shutil.rmtree(root / "models/base")
+    refused(run / "checkpoints/step-1", "needs the model that its run started from")
+    shutil.copytree(tiny("smolvlm"), root / "models/base")
+    refused(run / "checkpoints/step-1", "step-1")

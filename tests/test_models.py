@@ -1,0 +1,338 @@
+"""Any model folder trains rightly or is refused."""
+
+import json
+import random
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+import test_ranks
+import torch
+import transformers
+from pytest import approx
+from safetensors.torch import save_file
+
+import ask
+import evaluate
+import fsdp
+import memory
+import random_models
+import rewards
+import test_core
+import train
+from helpers import exit_codes, flags, history, run_ranks, start_ranks, weights
+from internals import families, loading
+from internals.stock_check import check_against_stock
+from learner import Learner
+from oracle import DEVICE, assert_same_gradients, noise, stock_inputs, stock_logp, stock_model
+from policy import Processor, load_policy
+from settings import Settings
+
+SFT = "--method sft --steps 1 --val-size 0 --batch-size 2"
+
+
+@pytest.fixture
+def copy_of(tiny, tmp_path):
+    return lambda family, **options: shutil.copytree(tiny(family, **options), tmp_path / "model")
+
+
+@pytest.fixture
+def refused(scene_file, tmp_path):
+    """Each of these commands stops with one line that has this message."""
+
+    def check(model, message, commands=(train,)):
+        arguments = {
+            train: flags(model, scene_file, tmp_path / "run", SFT),
+            evaluate: [f"--model={model}", f"--benchmark=triplets={scene_file}", f"--out={tmp_path}/eval"],
+            ask: [f"--model={model}", "--prompt=What?"],
+        }
+        for command in commands:
+            with pytest.raises(SystemExit, match=message) as stop:
+                command.main(arguments[command])
+            assert "\n" not in str(stop.value)
+        assert not (tmp_path / "run/config.json").exists()
+
+    return check
+
+
+def edit_json(file, edit):
+    entries = json.loads(file.read_text())
+    edit(entries)
+    file.write_text(json.dumps(entries))
+
+
+# Qwen3-VL, Qwen2-VL and SmolVLM2, held to the oracles of test_core.py
+
+
+@pytest.fixture(autouse=True)
+def image_sizes(monkeypatch):
+    for family, pixels in {"qwen2": 112 * 112, "qwen3": 128 * 128, "smolvlm2": 5 * 128 * 128}.items():
+        monkeypatch.setitem(test_core.PIXELS, family, pixels)
+
+
+@pytest.mark.parametrize("family", random_models.RELATIVES)
+def test_sampling_training_and_the_stock_forward_agree(tiny, family):
+    test_core.test_sampling_training_and_the_stock_forward_agree(tiny, family, {})
+
+
+@pytest.mark.parametrize(
+    ("family", "recompute", "budget"), [("qwen3", "off", 10_000), ("qwen3", "on", 70), ("qwen2", "on", 10_000)]
+)
+def test_the_gradient_is_that_of_the_stock_forward(tiny, monkeypatch, family, recompute, budget):
+    test_core.test_the_gradient_is_that_of_the_stock_forward(tiny, family, monkeypatch, recompute, budget, False)
+
+
+def test_qwen3s_tower_runs_once_for_the_rollout_and_the_gradient(tiny):
+    test_core.test_one_pass_of_the_tower_serves_the_rollout_and_the_gradient(tiny, "qwen3", budget=1)
+
+
+@pytest.mark.parametrize("changes", [{}, {"lora_rank": 2}])
+def test_qwen3s_greedy_rollouts_equal_generate(tiny, changes):
+    policy = test_core.learner_for(tiny("qwen3"), "qwen3", **changes).policy
+    test_core.test_greedy_rollouts_equal_generate_alone_and_in_a_batch(tiny, "qwen3", policy)
+
+
+def test_qwen3_gets_the_same_gradient_on_two_ranks(tiny, tmp_path):
+    for count in (1, 2):
+        run_ranks(count, test_ranks.save_gradients, tiny("qwen3"), {"recompute": "on"}, tmp_path / str(count))
+    one, two = (torch.load(tmp_path / str(count)) for count in (1, 2))
+    for case in ("all", "first tied", "only first"):
+        assert_same_gradients(two[case], one[case])
+
+
+@pytest.mark.parametrize("family", random_models.RELATIVES)
+def test_a_run_exports_what_it_trained(tiny, scene_file, tmp_path, family):
+    train.main(flags(tiny(family, tied=True), scene_file, tmp_path, SFT))
+    policy = load_policy(step := f"{tmp_path}/checkpoints/step-1", Processor(step))
+    parts = [noise(300, 200), "Which?"]
+    processor = transformers.AutoProcessor.from_pretrained(tmp_path / "model")
+    expected = stock_logp(stock_model(tmp_path / "model"), processor, parts, [40, 2]).tolist()
+    assert policy([policy.processor.prompt(parts)], [[40, 2]])[0].tolist() == approx(expected, abs=1e-4)
+    assert stock_logp(stock_model(tiny(family, tied=True)), processor, parts, [40, 2]).tolist() != approx(expected)
+
+
+def test_the_memory_estimate_knows_qwen2s_tower(tiny):
+    shape = memory.measure(Processor(tiny("qwen2")).config, 100, 10_000)
+    assert (shape.tower_width, shape.tower_layers) == (16, 2)
+
+
+def test_without_num2words_smolvlm2_says_how_to_get_it(tiny, refused, monkeypatch):
+    folder = tiny("smolvlm2")
+    monkeypatch.setattr(sys.modules[transformers.SmolVLMProcessor.__module__], "num2words", None)
+    refused(folder, "pip install num2words")
+
+
+# The check against the stock forward
+
+
+def internvl_around(folder, decoder, **more):
+    """An InternVL model with another kind of decoder."""
+    text = random_models.decoder(64, 96, 2, 4, 2, vocab_size=608, model_type=decoder, head_dim=16, **more)
+    tower = {"hidden_size": 16, "intermediate_size": 32, **random_models.TINY_TOWERS["internvl"]}
+    text |= {"max_position_embeddings": 8192, "eos_token_id": 2, "pad_token_id": 0, "bos_token_id": None}
+    config = transformers.InternVLConfig(text_config=text, vision_config=tower, image_token_id=3)
+    return random_models.save_random(folder, "internvl", config, spread=0.2)
+
+
+FULL = ["full_attention"] * 2
+EXPERTS = {"num_local_experts": 2, "num_experts_per_tok": 1, "rope_parameters": {"rope_type": "default"}}
+
+
+@pytest.mark.parametrize(
+    ("decoder", "more", "message"),
+    [
+        ("gemma3_text", {"sliding_window": 4096}, "a sliding window of 4096"),
+        ("mistral", {"sliding_window": 512}, "a sliding window of 512"),
+        ("gemma2", {"layer_types": FULL}, "a cap on its attention scores"),
+        ("gpt_oss", EXPERTS, "a sliding window of 128"),
+        ("gpt_oss", EXPERTS | {"layer_types": FULL}, "attention sinks"),
+        ("qwen2", {"layer_types": ["linear_attention", "full_attention"]}, "layers of type linear_attention"),
+        ("gemma3_text", {"layer_types": FULL, "use_bidirectional_attention": True}, "from the stock forward's"),
+        ("doge", {}, "sampling from it fails"),
+    ],
+)
+def test_a_decoder_that_we_would_misread_is_refused(refused, tmp_path, decoder, more, message):
+    refused(internvl_around(tmp_path / "model", decoder, **more), f"not supported: .*{message}")
+
+
+@pytest.mark.parametrize(
+    ("decoder", "more"),
+    [("qwen3", {}), ("gemma3_text", {"sliding_window": 8192}), ("qwen2", {"use_sliding_window": True})],
+)
+def test_another_decoder_and_a_window_that_never_bites_are_accepted(tmp_path, decoder, more):
+    folder = internvl_around(tmp_path, decoder, **more)
+    policy, parts = load_policy(folder, Processor(folder)), [noise(90, 60), "Which?"]
+    check_against_stock(policy)
+    expected = stock_logp(stock_model(folder), policy.processor.stock, parts, [40, 41]).tolist()
+    assert policy([policy.processor.prompt(parts)], [[40, 41]])[0].tolist() == approx(expected, abs=1e-4)
+
+
+def test_qwens_window_is_refused_from_the_config_by_every_command(copy_of, refused):
+    folder = copy_of("qwen")
+    window = {"use_sliding_window": True, "sliding_window": 4096, "max_window_layers": 1, "layer_types": None}
+    edit_json(folder / "config.json", lambda config: config["text_config"].update(window))
+    refused(folder, "not supported: .*sliding window of 4096", (train, evaluate, ask))
+
+
+def test_a_quantized_model_is_refused(copy_of, refused):
+    folder = copy_of("qwen")
+    edit_json(folder / "config.json", lambda config: config.update(quantization_config={"quant_method": "awq"}))
+    refused(folder, "is quantized")
+
+
+def test_every_command_checks_and_a_missing_deepstack_shows(tiny, refused, monkeypatch):
+    monkeypatch.setitem(families.BY_MODEL_TYPE, "qwen3_vl", families.QWEN)
+    refused(tiny("qwen3"), "not supported: in training, log-probs", (train, evaluate, ask))
+
+
+def train_without_deepstack(argv):
+    families.BY_MODEL_TYPE["qwen3_vl"] = families.QWEN
+    train.main(argv)
+
+
+def test_the_check_works_when_sharded_and_in_bf16(tiny, scene_file, tmp_path):
+    argv = flags(tiny("qwen3"), scene_file, tmp_path / "run", f"{SFT} --dtype bf16")
+    assert exit_codes(start_ranks(2, train_without_deepstack, argv, log=tmp_path / "log")) == [1, 1]
+    assert all("not supported" in (tmp_path / f"log-{rank}").read_text() for rank in (0, 1))
+    run_ranks(2, train.main, argv)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_fault_in_the_cached_steps_alone_shows(tiny, monkeypatch, dtype):
+    policy = load_policy(tiny("qwen"), Processor(tiny("qwen"))).requires_grad_(False)
+    fsdp.cast(policy, DEVICE, dtype)
+    check_against_stock(policy)
+
+    def late(module, arguments):
+        x, positions = arguments
+        return x, positions + 3 * (positions.shape[-1] == 1)
+
+    policy.model.get_decoder().rotary_emb.register_forward_pre_hook(late)
+    with pytest.raises(OSError, match="in sampling"):
+        check_against_stock(policy)
+
+
+def test_a_policy_that_was_changed_on_purpose_may_skip_the_check(tiny, monkeypatch):
+    policy = load_policy(tiny("qwen"), Processor(tiny("qwen")))
+    policy.model.lm_head.register_forward_hook(lambda module, inputs, logits: 2 * logits)
+    with pytest.raises(OSError, match="CR3_SKIP_STOCK_CHECK=1"):
+        check_against_stock(policy)
+    monkeypatch.setenv("CR3_SKIP_STOCK_CHECK", "1")
+    check_against_stock(policy)
+
+
+def test_a_model_that_samples_only_image_tokens_passes_the_check(tiny, monkeypatch):
+    monkeypatch.setattr("rollout.choose", lambda logp, uniform: torch.full_like(uniform, 3, dtype=torch.long))
+    check_against_stock(load_policy(tiny("qwen"), Processor(tiny("qwen"))))
+
+
+def test_the_check_leaves_no_trace(tiny):
+    settings = Settings(tiny("smolvlm"), freeze_vision=True, temperature=0.7)
+    learner = Learner(settings, Processor(settings.model), DEVICE)
+
+    def state():
+        tokens = len(learner.policy.processor.prompt([noise(300, 300)]))
+        return random.getstate(), torch.get_rng_state().tolist(), learner.policy.temperature, tokens
+
+    before = state()
+    check_against_stock(learner.policy, learner.sampler)
+    assert state() == before and not learner.policy.features
+    assert all(parameter.grad is None for parameter in learner.policy.parameters())
+
+
+# Weights
+
+
+def test_missing_renamed_and_misshapen_weights_are_named(copy_of, refused):
+    folder = copy_of("qwen")
+    saved = {name: tensor.clone() for name, tensor in weights(folder).items()}
+    [name] = [name for name in saved if name.endswith("layers.1.mlp.up_proj.weight")]
+    others = {key: tensor for key, tensor in saved.items() if key != name}
+    file = folder / "model.safetensors"
+
+    save_file(others, file)
+    refused(folder, r"lacks \S*layers.1.mlp.up_proj.weight\. ", (train, evaluate, ask))
+    save_file(others | {name.replace(".weight", ".base_layer.weight"): saved[name]}, file)
+    refused(folder, r"lacks \S*up_proj.weight; .* does not know: \S*up_proj.base_layer.weight")
+    save_file({f"module.{key}": tensor for key, tensor in saved.items()}, file)
+    refused(folder, r"lacks .* and \d+ more; .* does not know: module\.")
+    save_file(others | {name: saved[name][:5]}, file)
+    refused(folder, r"other shapes .*layers.1.mlp.up_proj.weight")
+    save_file(others | {name: saved[name] * torch.nan}, file)
+    refused(folder, "not numbers")
+    file.write_bytes(file.read_bytes()[:-100])
+    refused(folder, "damaged")
+
+
+def test_a_tied_head_is_not_missing_and_internvls_untied_one_is(tiny, copy_of, refused):
+    assert not any("lm_head" in name for name in weights(tiny("internvl", tied=True)))
+    model = loading.load_model(tiny("internvl", tied=True))
+    assert model.lm_head.weight is model.get_input_embeddings().weight
+
+    folder = copy_of("internvl", tied=True)  # the hub's config leaves both settings out
+    for part in (lambda config: config, lambda config: config["text_config"]):
+        edit_json(folder / "config.json", lambda config, part=part: part(config).pop("tie_word_embeddings"))
+    refused(folder, "lacks lm_head.weight")
+
+
+# Chat templates
+
+
+def test_a_template_in_the_tokenizers_config_alone_works(tiny, copy_of, scene_file, tmp_path):
+    folder = copy_of("qwen")
+    template = (folder / "chat_template.jinja").read_text()
+    (folder / "chat_template.jinja").unlink()
+    edit_json(folder / "tokenizer_config.json", lambda config: config.update(chat_template=template))
+    for name, model in {"moved": folder, "plain": tiny("qwen")}.items():
+        train.main(flags(model, scene_file, tmp_path / name, SFT))
+    assert history(tmp_path / "moved") == history(tmp_path / "plain")
+    assert transformers.AutoProcessor.from_pretrained(tmp_path / "moved/model").chat_template == template
+
+
+@pytest.mark.parametrize(
+    ("template", "message"),
+    [
+        (None, "has no chat template"),
+        ("{{ 'user: ' + messages[0].content }}", "cannot place an image"),
+        ("{{ messages[0].content }}", "places 0 of"),
+        ("<|image_pad|>{{ messages[0].content[-1].text }}", "places 1 of"),
+        ("<|image_pad|><|image_pad|>{{ messages[0].content[-1].text }}", "leaves out some"),
+        ("{% if %}", "cannot place an image"),
+    ],
+)
+def test_a_template_that_places_no_image_is_refused(copy_of, refused, template, message):
+    file = copy_of("qwen") / "chat_template.jinja"
+    file.write_text(template) if template else file.unlink()
+    refused(file.parent, message)
+
+
+@pytest.mark.parametrize(("family", "opening"), [("qwen", "<think>\n"), ("smolvlm", "<think>")])
+def test_a_template_that_opens_the_thought_can_earn_the_format_reward(copy_of, family, opening):
+    file = copy_of(family) / "chat_template.jinja"
+    file.write_text(file.read_text().replace("assistant\n", f"assistant\n{opening}"))
+    policy = load_policy(str(file.parent), processor := Processor(str(file.parent)))
+    prompt = processor.prompt([noise(60, 60), "Which?"]).ids.tolist()
+    assert prompt == stock_inputs(processor.stock, [noise(60, 60), "Which?"])["input_ids"][0].tolist()
+
+    target = processor.reply(f"{train.THOUGHT}<answer>A</answer>")  # what the warm-up teaches
+    turn = processor.tokenizer.decode(prompt + target[:-1]).partition("assistant\n")[2]
+    assert turn == policy.text(target) == f"{opening}Let me look.</think><answer>A</answer>"
+    assert rewards.score(turn, "A")["reward"] == 2
+    assert policy.text(processor.reply("A")) == "A"  # SFT's target
+    assert rewards.format_reward(policy.text(processor.reply("Hm.<answer>A</answer>"))) == 0
+
+
+# ask.py
+
+
+@pytest.mark.parametrize(
+    ("prompt", "message"),
+    [("\u4e00" * 3000, r"too long: \d+ tokens.* 8192"), ("a" * 1_000_001, "1,000,000"), ("caf\udce9", "not UTF-8")],
+    ids=["tokens", "characters", "bytes"],
+)
+def test_ask_refuses_a_prompt_before_it_loads_the_weights(copy_of, prompt, message):
+    folder = copy_of("qwen")
+    Path(folder, "model.safetensors").unlink()
+    with pytest.raises(SystemExit, match=message):
+        ask.main([f"--model={folder}", f"--prompt={prompt}"])
