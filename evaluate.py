@@ -54,6 +54,7 @@ def ask_model(args: argparse.Namespace, results: Results) -> None:
 
     import fsdp
     from internals.evaluation_batches import collect_replies
+    from internals.stock_check import check_against_stock
     from policy import Processor, load_policy
 
     transformers.logging.disable_progress_bar()
@@ -62,6 +63,7 @@ def ask_model(args: argparse.Namespace, results: Results) -> None:
         fsdp.on_first_rank(lambda: claim_folder(args, processor.max_pixels))
         policy = load_policy(args.model, processor, freeze_vision=True)
         policy = fsdp.for_inference(policy, device, args.fp32)
+        check_against_stock(policy)  # every rank
         ask = partial(greedy_replies, policy, think=args.think, max_new_tokens=args.max_new_tokens)
 
         for name, items in loaded.items():
@@ -172,6 +174,8 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
 def default_folder(model: str, think: bool) -> Path:
     """For runs/demo/model with --think, it is runs/eval/demo-model-think."""
     last_two = Path(model).resolve().parts[-2:]
+    if last_two[0] == "checkpoints":  # named after its run
+        last_two = Path(model).resolve().parts[-3::2]
     name = "-".join(last_two)
     if think:
         name += "-think"
@@ -184,7 +188,7 @@ def make_parser() -> argparse.ArgumentParser:
     paths: dict[str, Any] = {"type": named_path, "action": "append", "default": [], "metavar": "NAME=PATH"}
     count: dict[str, Any] = {"type": positive, "metavar": "N"}
     add = parser.add_argument
-    add("--model", help="hub name or folder")
+    add("--model", help="hub name, folder, or RUN/checkpoints/step-N")
     add("--benchmark", **paths, help=f"one of {names}; NAME-LABEL keeps two of a kind apart")
     add("--score", **paths, help="score a predictions file, ours or VLMEvalKit's, with no model")
     add("--out", type=Path, help="folder for predictions and results.json (default: under runs/eval; none for --score)")

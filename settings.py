@@ -28,7 +28,7 @@ def flag(default: Any, help: str, free: bool = False) -> Any:
 
 @dataclass(frozen=True)
 class Settings:
-    model: str = field(metadata={"help": "hub name or folder of a Qwen2.5-VL, InternVL3 (-hf) or SmolVLM model"})
+    model: str = field(metadata={"help": "hub name, folder or RUN/checkpoints/step-N; docs/models.md lists the kinds"})
     data: str | None = flag(None, "triplets or questions (default: data/triplets.jsonl, else drawn scenes)", free=True)
     out: str | None = flag(None, "the run folder (default: runs/ and the model's name)", free=True)
     method: str = flag("grpo", "GRPO, or the paper's supervised baseline")

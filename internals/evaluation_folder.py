@@ -16,7 +16,7 @@ from scoring import Item
 
 def claim_folder(args: argparse.Namespace, max_pixels: int) -> None:
     """Saved replies are reused, so they must come from the same model files and settings."""
-    model_files = sorted(Path(args.model).glob("*.safetensors"))
+    model_files = sorted([*Path(args.model).glob("*.safetensors"), *Path(args.model).glob("*.distcp")])
     digests = [sample_digest(file) for file in model_files]
     now = {
         "format_version": 1,

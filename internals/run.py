@@ -9,6 +9,7 @@ import checkpoint
 import lora
 from internals.collectives import meet, on_first_rank, say
 from internals.dealing import Deck
+from internals.export import export_adapter
 from internals.log_files import RunLog
 from internals.signals import catch_stop_signals
 from learner import Group, Learner
@@ -84,6 +85,8 @@ class Run:
         folder = self.settings.folder / "model"
         policy = self.learner.policy
         checkpoint.export(folder, policy.model, policy.processor.stock, lora.merge)
+        if self.settings.lora_rank:
+            export_adapter(self.settings.folder / "adapter", policy.model, self.settings.model)
         self.log.close(table=True)
         say(f"\nThe trained model is in {folder}")
         return True

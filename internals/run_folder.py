@@ -15,7 +15,7 @@ from settings import Settings, dashed
 
 FORMAT_VERSION = 1
 LOGS = ("metrics.jsonl", "samples.jsonl")
-OURS = ("checkpoints", "model", "tensorboard", "report.html", *LOGS, "config.json")  # all that --overwrite deletes
+OURS = ("checkpoints", "model", "adapter", "tensorboard", "report.html", *LOGS, "config.json")  # --overwrite deletes
 
 
 def check_folder(settings: Settings, fingerprint: str | None = None) -> None:

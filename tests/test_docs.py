@@ -12,7 +12,10 @@ from test_trl import assert_same_loss, make_trainer
 
 import random_models
 from helpers import ROOT, command, flags, history
+from internals import families
+from internals.stock_check import check_against_stock
 from oracle import noise, stock_logp, stock_model
+from policy import Processor, load_policy
 from rollout import rollout
 
 
@@ -84,11 +87,18 @@ def test_a_new_family(tmp_path, monkeypatch):
     ).save_pretrained(tmp_path)
 
     module, parts = edited_module("Another model family", monkeypatch), [noise(50, 40), noise(40, 50, 1), "Which?"]
-    policy = module.load_policy(str(tmp_path), processor := module.Processor(str(tmp_path)))
+    monkeypatch.setattr(families, "BY_MODEL_TYPE", module.BY_MODEL_TYPE)
+    policy = load_policy(str(tmp_path), processor := Processor(str(tmp_path)))
+    check_against_stock(policy)
     [group] = rollout(policy, [prompt := processor.prompt(parts)], 4, group_size=3, seeds=[0])
     for completion, trained in zip(group, policy([prompt] * 3, [c.tokens for c in group]), strict=True):
         stock = stock_logp(stock_model(tmp_path), processor.stock, parts, completion.tokens).tolist()
         assert completion.logp == approx(stock, abs=1e-4) and trained.tolist() == approx(stock, abs=1e-4)
+
+
+def test_the_example_of_a_family_is_the_real_one():
+    section = (ROOT / "docs/changing.md").read_text().split("\n## Another model family")[1]
+    assert re.search(r"(?s)```python\n(.*?)```", section)[1] in (ROOT / "internals/families.py").read_text()
 
 
 def test_links_lead_somewhere():

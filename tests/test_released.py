@@ -9,6 +9,7 @@ import subprocess
 import sys
 
 import pytest
+from test_export import assert_is_the_export
 
 from helpers import ROOT, assert_same_run, command, flags, run_ranks, torchrun, train_with_random_reward
 from released import arguments
@@ -82,6 +83,7 @@ def test_a_run_is_the_releases_bit_for_bit_and_the_releases_resumes(
 
     launch = torchrun("--nproc-per-node", count) if count > 1 else [sys.executable]
     command([*launch, "run.py", *argv("theirs")], cwd=release)
+    assert_is_the_export(max((tmp_path / "theirs/checkpoints").glob("step-*")), tmp_path / "theirs/model")
     shutil.copytree(tmp_path / "theirs", tmp_path / "resumed", ignore=shutil.ignore_patterns("model", "step-[4-9]"))
     for name in ("ours", "resumed"):
         run_ranks(count, train_with_random_reward, argv(name))
