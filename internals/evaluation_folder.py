@@ -25,7 +25,7 @@ def lock_out(out: Path | None, active: bool = True) -> contextlib.AbstractContex
 
 def claim_folder(args: argparse.Namespace, max_pixels: int, ranks: int = 1) -> None:
     """Saved replies are reused, so they must come from the same model files and settings."""
-    model_files = sorted(Path(args.model).glob("*.safetensors"))
+    model_files = sorted([*Path(args.model).glob("*.safetensors"), *Path(args.model).glob("*.distcp")])
     digests = [sample_digest(file) for file in model_files]
     now = {
         "format_version": 1,

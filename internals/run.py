@@ -13,6 +13,7 @@ import lora
 from internals import best, disk, own_reward, provenance, run_checks, run_folder
 from internals.collectives import meet, on_first_rank, say
 from internals.dealing import Deck
+from internals.export import export_adapter
 from internals.log_files import RunLog
 from internals.signals import catch_stop_signals
 from learner import Group, Learner
@@ -178,6 +179,8 @@ class Run:
             policy.model.config.cr3_instruction = self.settings.instruction  # so that it is asked as it was trained
         try:
             checkpoint.export(folder, policy.model, policy.processor.stock, lora.merge)
+            if self.settings.lora_rank:
+                export_adapter(self.settings.folder / "adapter", policy.model, self.settings.model)
         except (OSError, SafetensorError) as error:
             raise OSError(
                 f"could not export to {folder} ({disk.describe(error)}). The training is safe in {self.checkpoints}: "

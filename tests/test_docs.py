@@ -18,6 +18,7 @@ import random_models
 import rewards
 from helpers import ROOT, command, flags, history, random_reward, run_ranks
 from internals import families
+from internals.stock_check import check_against_stock
 from oracle import DEVICE, noise, stock_logp, stock_model
 from policy import Processor, load_policy
 from rollout import rollout
@@ -140,6 +141,7 @@ def test_a_new_family(tmp_path, monkeypatch):
     monkeypatch.setitem(families.BY_MODEL_TYPE, "llava", llava)
     parts = [noise(50, 40), noise(40, 50, 1), "Which?"]
     policy = load_policy(str(tmp_path), processor := Processor(str(tmp_path)))
+    check_against_stock(policy)
     [group] = rollout(policy, [prompt := processor.prompt(parts)], 4, group_size=3, seeds=[0])
     for completion, trained in zip(group, policy([prompt] * 3, [c.tokens for c in group]), strict=True):
         stock = stock_logp(stock_model(tmp_path), processor.stock, parts, completion.tokens).tolist()
@@ -153,6 +155,11 @@ def test_the_code_beside_each_equation_is_the_sources():
         source = iter(line.split("  #")[0].strip() for line in (ROOT / name).read_text().splitlines())
         for line in excerpt.splitlines():
             assert line in source, line  # which also checks their order
+
+
+def test_the_example_of_a_family_is_the_real_one():
+    section = (ROOT / "docs/changing.md").read_text().split("\n## Another model family")[1]
+    assert re.search(r"(?s)```python\n(.*?)```", section)[1] in (ROOT / "internals/families.py").read_text()
 
 
 def test_links_lead_somewhere():
