@@ -103,7 +103,7 @@ def whole(tensor: Tensor) -> Tensor:
 def join_shards(tensor: Tensor) -> Tensor:
     if not isinstance(tensor, DTensor):
         return tensor
-    if tensor.is_cuda or not tensor.placements[0].is_shard(0):
+    if not tensor.is_cpu or not tensor.placements[0].is_shard(0):
         return tensor.full_tensor()
     # On gloo, full_tensor() is a coalesced all-gather, after which two of its threads can free one string twice.
     mine = tensor.to_local()

@@ -1,0 +1,195 @@
+"""The bytes, launches and waits of the real code at full size, as rank 0 of N, on a machine without that memory.
+
+    PYTHONPATH=.:tools:tests python -m stand_in.dry_run Qwen2.5-VL-7B --ranks 8 --length 150 -- --batch-size 64
+
+Floating-point tensors of the device have shapes but no data; integers are real. Tokens are drawn at random. Only
+tensors are counted: not CUDA's context, NCCL's buffers, a kernel's workspace, a graph's pool or the allocator's slack.
+"""
+
+import argparse
+import itertools
+import tempfile
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+import transformers
+from PIL import Image
+
+import helpers
+import learner
+import mixer
+import policy
+import prepare
+import random_models
+import rewards
+import rollout
+import settings
+import stand_in
+import tasks
+import train
+from stand_in import device
+from stand_in.device import map_tensors, tensors_in
+
+STOP = 2  # random_models' end of a turn
+
+
+def dry_run(model, flags=(), ranks=1, length=0, phases=("validation", "step"), micro_batches=None):
+    """A meter.Usage for "start" and for each phase. It takes over the process, so call it once.
+
+    `model` is a key of random_models.PAPER, or a family and a config. `flags` are train.py's. Completions stop after
+    `length` tokens on average, or with 0 only at --max-new-tokens. `micro_batches` keeps only the longest so many.
+    """
+    gpu = stand_in.install()
+    device.compute = Shapes(device.compute)
+    join_absent_ranks(ranks)
+    sample_at_random(length)
+    skip_most_decode_steps()
+    learner.load_policy = load_without_data
+    rewards.score = helpers.random_reward
+    pack = learner.pack
+    learner.pack = lambda *arguments: pack(*arguments)[:micro_batches]
+
+    with tempfile.TemporaryDirectory() as folder:
+        write_config(model, folder)
+        options = prepare.for_device(settings.parse(["--model", folder, "--steps", "10", *flags]), gpu)
+        rows = write_triplets(Path(folder), max(8, options.batch_size * options.group_size // 2))
+        used = {}
+        with stand_in.measure() as used["start"]:
+            trained = train.Learner(options, policy.Processor(folder, options.max_pixels), gpu)
+        if "validation" in phases:  # one batch of the longest kind of question
+            questions = [question for question in tasks.all_questions(rows) if len(question.images) == 2]
+            with stand_in.measure() as used["validation"]:
+                train.validate(trained, options, questions[: len(rows)], lambda: False)
+        if "step" in phases:
+            mix = mixer.first_mix(options.mixing, tasks.task_names(rows))
+            with stand_in.measure() as used["step"]:
+                train.train_step(trained, options, 1, mix, tasks.Deck(rows, 0, options.mirror))
+    return used
+
+
+class Shapes:
+    """In place of device.compute: floating-point results are meta tensors."""
+
+    def __init__(self, compute):
+        self.compute = compute
+        self.known = {}  # results by their arguments' shapes, since meta kernels are slow
+
+    def __call__(self, op, args, kwargs):
+        name = op._opname
+        if "device" in kwargs and (kwargs.get("dtype") or torch.float32).is_floating_point:
+            return op(*args, **kwargs | {"device": torch.device("meta")})
+        if not any(tensor.is_meta for tensor in tensors_in((args, kwargs))):
+            return self.compute(op, args, kwargs)
+        if name == "_local_scalar_dense":
+            return 1.0
+        if name == "copy_" and not args[0].is_meta:
+            return args[0].zero_()
+        if name.endswith("_") and name not in ("resize_", "set_"):
+            return args[0] if op._schema.returns else None
+        if name in ("split_with_sizes_copy", "_chunk_cat"):
+            return kwargs["out"] if op._schema.returns else None
+        if name == "masked_select":
+            return args[0].new_empty(int(args[1].expand(args[0].shape).sum()))
+        if op._schema.is_mutable:
+            return self.on_meta(op, args, kwargs)
+        key = repr((op, map_tensors(lambda tensor: (tensor.shape, tensor.stride(), tensor.dtype), (args, kwargs))))
+        if key not in self.known:
+            self.known[key] = self.on_meta(op, args, kwargs)
+        return map_tensors(another, self.known[key])
+
+    def on_meta(self, op, args, kwargs):
+        args, kwargs = map_tensors(lambda tensor: tensor.to("meta") if tensor.ndim else tensor, (args, kwargs))
+        return self.compute(op, args, kwargs)
+
+
+def another(tensor):
+    if tensor.is_floating_point():
+        return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
+    return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype).zero_()
+
+
+def join_absent_ranks(ranks):
+    """Collectives return at once, and every rank seems to have passed what this one did."""
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    def all_gather_object(received, value):
+        received[:] = [value] * ranks
+
+    dist.init_process_group("cpu:fake,gpu:fake", store=FakeStore(), rank=0, world_size=ranks)
+    dist.all_gather_object = all_gather_object
+
+
+def sample_at_random(length):
+    stock = rollout.choose
+    generator = torch.Generator().manual_seed(0)
+
+    def choose(logp, uniform):
+        shape = stock(logp, uniform).shape  # for its memory
+        tokens = torch.randint(100, 500, shape, generator=generator)
+        if length:
+            tokens[torch.rand(shape, generator=generator) < 1 / length] = STOP
+        return tokens.to(logp.device, non_blocking=True)
+
+    rollout.choose = choose
+
+
+def skip_most_decode_steps():
+    """Shapes stay the same for 16 tokens at least, so every 16th step finds the peak. The launches come out too few."""
+    stock = policy.Policy.decoder
+    steps = itertools.count()
+
+    def decoder(self, embeddings, *rest, **more):
+        decoding = torch.is_inference_mode_enabled() and embeddings.shape[1] <= 8
+        if decoding and next(steps) % 16:
+            return torch.empty_like(embeddings)
+        return stock(self, embeddings, *rest, **more)
+
+    policy.Policy.decoder = decoder
+
+
+def load_without_data(name, processor, *options):
+    with torch.device("meta"):
+        model = transformers.AutoModelForImageTextToText.from_config(processor.config, dtype=torch.bfloat16)
+    model.to_empty(device="cpu").tie_weights()  # pages that are never touched
+    return policy.Policy(model, processor, *options)
+
+
+def write_config(model, folder):
+    if isinstance(model, str):
+        family, *parts = random_models.PAPER[model]
+        model = family, random_models.make_config(family, *parts)
+    family, config = model
+    config.save_pretrained(folder)
+    random_models.make_processor(family, tile=448).save_pretrained(folder)
+
+
+def write_triplets(folder, count):
+    """With images of 512 px that all differ."""
+    rows = []
+    for n in range(count):
+        files = [folder / f"{n}-{side}.png" for side in (0, 1)]
+        for side, file in enumerate(files):
+            Image.new("RGB", (512, 512), (n % 256, n // 256, side)).save(file)
+        captions = ["a red square left of a blue circle", "a blue square left of a red circle"]
+        rows.append(tasks.Triplet(str(n), files[0], captions[0], files[1], captions[1]))
+    return rows
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("model", choices=random_models.PAPER)
+    parser.add_argument("--ranks", type=int, default=1)
+    parser.add_argument("--length", type=int, default=150, help="a completion's mean tokens; 0: always the most")
+    parser.add_argument("--phase", choices=("validation", "step"), action="append", help="default: both")
+    parser.add_argument("--micro-batches", type=int, help="run only the longest N (default: all)")
+    parser.add_argument("flags", nargs="*", help="train.py's, after --")
+    args = parser.parse_intermixed_args()
+    phases = args.phase or ("validation", "step")
+    for phase, used in dry_run(args.model, args.flags, args.ranks, args.length, phases, args.micro_batches).items():
+        memory = f"peak {used.peak / 1e9:.1f} GB, then {used.live / 1e9:.1f} GB"
+        print(f"{phase}: {memory}; {used.launches.total()} launches, {used.waits.total()} waits")
+
+
+if __name__ == "__main__":
+    main()
