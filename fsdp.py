@@ -13,18 +13,16 @@ come to different ones stop with an error that names both.
 """
 
 import contextlib
-import math
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
-from internals import sampler_copy
+from internals import kernels, sampler_copy
 from internals.collectives import (  # noqa: F401
     T,
     every_rank,
@@ -38,7 +36,7 @@ from internals.collectives import (  # noqa: F401
     world_size,
 )
 from internals.launch import TIMEOUT, agree_on_attempt, ranks  # noqa: F401
-from internals.sampler_copy import Model
+from internals.sampler_copy import Model, join_shards
 from internals.signals import STOP_SIGNALS, catch_stop_signals  # noqa: F401
 
 
@@ -51,6 +49,7 @@ def place(
     shared: Sequence[object] = (),  # attributes that the model and its sampler have in common
 ) -> Callable[[], contextlib.AbstractContextManager[Model]]:
     """Cast, move and shard the model. Returns a context manager that lends an unsharded copy to sample from."""
+    kernels.install(model, device)
     if not shards(dtype):
         cast(model, device, dtype)
         return lambda: contextlib.nullcontext(model)
@@ -69,7 +68,7 @@ def place(
             continue
         fully_shard(unit, mesh=mesh, mp_policy=precision, reshard_after_forward=True, ignored_params=set(replicated))
     meet_at_every_pass(model)
-    return lambda: sampler_copy.filled(sampler, model, dtype, join_shards)
+    return lambda: sampler_copy.filled(sampler, model, dtype)
 
 
 def shards(dtype: torch.dtype) -> bool:
@@ -100,20 +99,6 @@ def whole(tensor: Tensor) -> Tensor:
     return join_shards(tensor)
 
 
-def join_shards(tensor: Tensor) -> Tensor:
-    if not isinstance(tensor, DTensor):
-        return tensor
-    if not tensor.is_cpu or not tensor.placements[0].is_shard(0):
-        return tensor.full_tensor()
-    # On gloo, full_tensor() is a coalesced all-gather, after which two of its threads can free one string twice.
-    mine = tensor.to_local()
-    longest = math.ceil(len(tensor) / world_size())
-    padded = mine.new_zeros(world_size(), longest, *tensor.shape[1:])
-    padded[rank(), : len(mine)] = mine
-    dist.all_gather(list(padded), padded[rank()].clone())
-    return padded.flatten(0, 1)[: len(tensor)]
-
-
 def cast(module: nn.Module, device: torch.device, dtype: torch.dtype) -> None:
     """Trained parameters become fp32, since bf16 would lose a step of 1e-6; frozen ones take the compute dtype.
 
@@ -135,5 +120,6 @@ def has_bf16(device: torch.device) -> bool:
 def for_inference(model: Model, device: torch.device, fp32: bool = False) -> Model:
     """Frozen, whole on each rank, and in bf16 where the device has it."""
     dtype = torch.bfloat16 if has_bf16(device) and not fp32 else torch.float32
+    kernels.install(model, device)
     cast(model.requires_grad_(False), device, dtype)
     return model

@@ -21,6 +21,7 @@ import lora
 from fsdp import every_rank
 from internals import shared_tower
 from internals.batching import pack
+from internals.gpu import graphs
 from internals.shared_tower import ATTENTION  # noqa: F401
 from policy import Policy, Processor, Prompt, load_policy
 from rollout import Completion
@@ -105,6 +106,8 @@ class Learner:
             lora.add_adapters(self.policy, layers, settings.lora_rank, settings.seed)
         # `with learner.sampler() as policy:` lends the policy whole, to sample from. Every rank must enter it.
         self.sampler = place(self.policy, device, dtype)
+        if settings.cuda_graphs:
+            graphs.enable(self.policy)
 
         # π_ref of Eq. 2. With LoRA it is the policy itself, with its adapters off.
         self.reference: Policy | None = None

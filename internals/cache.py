@@ -4,7 +4,7 @@ A *lane* holds one text that is being continued. Q counts prompts, N lanes, and 
 """
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import torch
@@ -12,11 +12,14 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from internals.attention import Attend, shared_prompt_attention
+from internals import kernels
+from internals.attention import Attend
 from internals.prompts import Prompt
 from policy import Policy
 
 PREFILL_TOKENS = {"cpu": 1024, "cuda": 16384}  # prompt tokens that go through the model at one time
+
+Keep = Callable[[list[int], int, Tensor, Tensor], None]  # the prompts' lengths, layer, key, value [1, kv heads, L, d]
 
 
 class Cache:
@@ -89,29 +92,39 @@ class Cache:
 
 def prefill(policy: Policy, prompts: Sequence[Prompt]) -> tuple[Tensor, Cache]:
     """Run each prompt once. Returns their last hidden states [Q, D], and the cache."""
-    if len(set(prompts)) < len(prompts):
-        raise ValueError("a Prompt may appear once in a rollout: raise group_size to sample it more often")
     keys: dict[int, list[Tensor]] = defaultdict(list)  # by layer, a prompt each: [tokens, kv heads, d]
     values: dict[int, list[Tensor]] = defaultdict(list)
 
-    def record(lengths: list[int], layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+    def keep(lengths: list[int], layer: int, key: Tensor, value: Tensor) -> None:
         keys[layer] += key[0].transpose(0, 1).float().split(lengths)
         values[layer] += value[0].transpose(0, 1).split(lengths)
-        layout = [[length] for length in lengths]
-        return shared_prompt_attention(layout, layer, query, key, value, scale)
 
-    all_lengths = [len(prompt) for prompt in prompts]
-    fitting = PREFILL_TOKENS[policy.device.type] // max(all_lengths)
+    hidden = run_prompts(policy, prompts, keep)
+    all_lengths = torch.tensor([len(prompt) for prompt in prompts], device=policy.device)
+    return hidden, Cache(stack(keys), stack(values), all_lengths)
+
+
+def run_prompts(policy: Policy, prompts: Sequence[Prompt], keep: Keep) -> Tensor:
+    """Their last hidden states [Q, D], from a few packed sequences. `keep` is shown each one's keys and values."""
+    if len(set(prompts)) < len(prompts):
+        raise ValueError("a Prompt may appear once in a rollout: raise group_size to sample it more often")
+    fitting = PREFILL_TOKENS[policy.device.type] // max(map(len, prompts))
     at_once = max(2, fitting // 2 * 2)  # even, so that mirrored questions stay together and share their pictures
-    last_hidden = []
-    for start in range(0, len(prompts), at_once):
-        chunk = prompts[start : start + at_once]
-        lengths = all_lengths[start : start + at_once]
-        hidden = policy.run_sequence({prompt: [] for prompt in chunk}, partial(record, lengths))
-        ends = torch.tensor(lengths).cumsum(0)
-        last_hidden.append(hidden[ends - 1])
-    cache = Cache(stack(keys), stack(values), torch.tensor(all_lengths, device=policy.device))
-    return torch.cat(last_hidden), cache
+    chunks = [prompts[start : start + at_once] for start in range(0, len(prompts), at_once)]
+    return torch.cat([run_chunk(policy, chunk, keep) for chunk in chunks])
+
+
+def run_chunk(policy: Policy, prompts: Sequence[Prompt], keep: Keep) -> Tensor:
+    lengths = [len(prompt) for prompt in prompts]
+    attention = kernels.packed_attention([[length] for length in lengths], policy.device)
+
+    def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+        keep(lengths, layer, key, value)
+        return attention(layer, query, key, value, scale)
+
+    hidden = policy.run_sequence({prompt: [] for prompt in prompts}, attend)
+    ends = torch.tensor(lengths).cumsum(0)
+    return hidden[ends - 1]
 
 
 def stack(by_layer: dict[int, list[Tensor]]) -> list[Tensor]:

@@ -1,20 +1,25 @@
 """The fast twin of rollout.plain_rollout(): all completions at once, from a cache. No rule of sampling is here.
 
-Q counts prompts, G the completions of each, T their most tokens, and n those still being sampled.
+Q counts prompts, G the completions of each, T their most tokens, and n those still being sampled. Tokens are drawn in
+*stages*. Within one, shapes stay fixed and nothing waits for the device; after it, what has stopped is dropped.
 """
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 import torch
 from torch import Tensor
 
+from internals import kernels
 from internals.cache import Cache, prefill
 from internals.clock import Timings, timed
+from internals.gpu import graphs
+from internals.gpu.bundles import Bundles
 from internals.prompts import Prompt
 from policy import Policy
 
 MIN_STAGE = {"cpu": 1, "cuda": 16}  # tokens between looks at which completions have stopped: a look stalls a GPU
+MOST_COMPILATIONS = 64  # shapes are symbolic, but each size of 1 and each model is a case of its own
 
 Choose = Callable[[Tensor, Tensor | None], Tensor]  # rollout.choose
 
@@ -32,85 +37,112 @@ def decode(
     device = policy.device
     longest = int(limits.max())
     group_size = len(limits) // len(prompts)
-    stops = torch.tensor(sorted(policy.stops), dtype=torch.long, device=device)
-    tokens = torch.zeros(longest, len(limits), dtype=torch.long, device=device)
-    logps = torch.zeros(longest, len(limits), device=device)
-    lengths = limits.to(device, copy=True)  # shortened when a completion stops
+    shortest_stage = MIN_STAGE["cuda" if compile else device.type]
+    transcript = Transcript(limits.tolist(), policy.stops)
+    member = torch.arange(len(limits), device=device) % group_size  # [n]: a completion's place in its group
     if uniform is not None:
         uniform = uniform.to(device)
 
     with timed(timings, "prefill_s"):
-        lanes = Lanes(policy, prompts, group_size, longest, compile)
+        lanes = make_lanes(policy, prompts, group_size, compile)
     with timed(timings, "decode_s"):
+        stage_end = 0
         for t in range(longest):
-            live = lanes.live
-            numbers = None if uniform is None else uniform[t, lanes.cache.prompt]
+            numbers = None if uniform is None else uniform[t, lanes.prompt]
             drawn = choose(lanes.logp, numbers).expand(-1, group_size)  # what each of a group would draw in each lane
-            token = drawn[lanes.lane_of, live % group_size]  # [n]
-            tokens[t, live] = token
-            logps[t, live] = lanes.logp[lanes.lane_of, token]
-            length = lengths[live]
-            length = torch.where(torch.isin(token, stops), length.clamp(max=t + 1), length)
-            lengths[live] = length
-            if not lanes.feed(t, token, running=length > t + 1):
-                break
+            token = drawn[lanes.lane_of, member]  # [n]
+            transcript.add(token, lanes.logp[lanes.lane_of, token])
+            if t == stage_end:
+                kept = transcript.end_stage()
+                if not kept:
+                    break
+                stage = max(shortest_stage, t // 16)  # grows, so that copying the cache costs a constant a token
+                stage_end = min(t + stage, longest - 1)
+                token = lanes.start_stage(t, stage_end, token, kept)
+                member = torch.tensor(transcript.live).remainder(group_size).to(device, non_blocking=True)
+            lanes.feed(t, token)
+    return transcript.completions
 
-    sampled = []
-    for own_tokens, own_logps, count in zip(tokens.T.tolist(), logps.T.tolist(), lengths.tolist(), strict=True):
-        sampled.append((own_tokens[:count], own_logps[:count]))
-    return sampled
+
+def make_lanes(policy: Policy, prompts: Sequence[Prompt], group_size: int, compile: bool) -> "Lanes | Bundles":
+    if not kernels.for_gpu(policy.device):
+        return Lanes(policy, prompts, group_size, compile)
+    if compile:  # what a GPU gains from torch.compile is graphs, and ours outlive a rollout
+        graphs.enable(policy)
+    recorded = graphs.graphs_of(policy)
+    if recorded:
+        recorded.follow(policy.model.get_decoder())
+    return Bundles(policy, prompts, group_size, recorded)
+
+
+class Transcript:
+    """What has been drawn. It is read from the device once a stage."""
+
+    def __init__(self, limits: list[int], stops: Collection[int]) -> None:
+        self.limits = limits
+        self.stops = stops
+        self.completions: list[tuple[list[int], list[float]]] = [([], []) for _ in limits]
+        self.live = list(range(len(limits)))  # [n]: which completions are still being sampled
+        self.unread: list[tuple[Tensor, Tensor]] = []
+
+    def add(self, token: Tensor, logp: Tensor) -> None:
+        self.unread.append((token, logp))
+
+    def end_stage(self) -> list[int]:
+        """Returns the places, among the n, of the completions that go on."""
+        tokens, logps = (torch.stack(column, 1).tolist() for column in zip(*self.unread, strict=True))
+        self.unread = []
+        kept = []
+        for place, index in enumerate(self.live):
+            if self.extend(index, tokens[place], logps[place]):
+                kept.append(place)
+        self.live = [self.live[place] for place in kept]
+        return kept
+
+    def extend(self, index: int, tokens: list[int], logps: list[float]) -> bool:
+        """Add to a completion as far as its end. Returns whether it goes on."""
+        own_tokens, own_logps = self.completions[index]
+        for token, logp in zip(tokens, logps, strict=True):
+            own_tokens.append(token)
+            own_logps.append(logp)
+            if token in self.stops or len(own_tokens) >= self.limits[index]:
+                return False
+        return True
 
 
 class Lanes:
-    """Next-token log-probs for the completions still being sampled. Those that are equal so far may share a lane.
+    """Next-token log-probs for the completions still being sampled. Those that are equal so far may share a lane."""
 
-    The lanes are laid out anew between *stages*, and keep their shapes within one.
-    """
-
-    def __init__(self, policy: Policy, prompts: Sequence[Prompt], group_size: int, longest: int, compile: bool) -> None:
+    def __init__(self, policy: Policy, prompts: Sequence[Prompt], group_size: int, compile: bool) -> None:
         device = policy.device
         self.policy = policy
-        self.longest = longest
-        self.compile = compile
+        self.step = compiled_step() if compile else decode_step
         hidden, self.cache = prefill(policy, prompts)
         self.logp = policy.log_probs(hidden)  # [lanes, vocabulary]
-        self.live = torch.arange(len(prompts) * group_size, device=device)  # [n]: which completions
-        self.lane_of = self.live // group_size  # [n]
+        self.lane_of = torch.arange(len(prompts) * group_size, device=device) // group_size  # [n]
         starts = [[prompt.next_position] * len(prompt.positions) for prompt in prompts]
         self.first_position = torch.tensor(starts, device=device).T  # [axes, Q]
-        self.slots = torch.arange(longest, device=device)
-        self.stage_end = 0
 
-    def feed(self, t: int, token: Tensor, running: Tensor) -> bool:
-        """Append token t [n], and update logp. False once nothing is running, which is looked at once a stage."""
-        if t == self.stage_end:
-            kept = running.nonzero()[:, 0]  # the only place that waits for the device
-            if len(kept) == 0:
-                return False
-            token = self.start_stage(t, token, kept)
-        lane_token = torch.empty_like(self.cache.prompt).scatter_(0, self.lane_of, token)
-        position = self.first_position[:, self.cache.prompt] + t
-        slot = self.slots[t : t + 1].clone()
-        step = compiled_step() if self.compile else decode_step
-        self.logp = step(self.policy, self.cache, lane_token, position, slot)
-        return True
+    @property
+    def prompt(self) -> Tensor:
+        """[lanes]: each one's prompt."""
+        return self.cache.prompt
 
-    def start_stage(self, t: int, token: Tensor, kept: Tensor) -> Tensor:
-        """Drop what has stopped, and make room. Returns the tokens of what is left."""
-        stage = max(MIN_STAGE[self.policy.device.type], t // 16)  # grows, so that copying costs a constant a token
-        self.stage_end = min(t + stage, self.longest - 1)
-        if self.compile:  # one set of shapes and addresses for the whole rollout
-            if t == 0:
-                self.lane_of = self.cache.branch(self.lane_of, self.live, self.longest)
-                self.cache.pin()
-            return token
-        self.live = self.live[kept]
-        parents = self.lane_of[kept]
-        token = token[kept]
-        kinds = self.live
-        if self.stage_end == t + 1:  # equal completions cannot part within one token, so they may share a lane
+    def feed(self, t: int, token: Tensor) -> None:
+        """Append token t [n], and update logp."""
+        lane_token = torch.empty_like(self.prompt).scatter_(0, self.lane_of, token)
+        position = self.first_position[:, self.prompt] + t
+        slot = torch.tensor([t], device=token.device)
+        self.logp = self.step(self.policy, self.cache, lane_token, position, slot)
+
+    def start_stage(self, t: int, end: int, token: Tensor, kept: list[int]) -> Tensor:
+        """Keep only these completions, and make room for `end` tokens of each. Returns their tokens."""
+        kinds = torch.tensor(kept, device=token.device)
+        parents = self.lane_of[kinds]
+        token = token[kinds]
+        if end == t + 1:  # equal completions cannot part within one token, so they may share a lane
             kinds = parents * self.logp.shape[1] + token  # equal just when the lane and its new token are
-        self.lane_of = self.cache.branch(parents, kinds, self.stage_end)
+        self.lane_of = self.cache.branch(parents, kinds, end)
         return token
 
 
@@ -123,4 +155,5 @@ def decode_step(policy: Policy, cache: Cache, token: Tensor, position: Tensor, s
 
 @functools.cache
 def compiled_step() -> Callable[..., Tensor]:
-    return torch.compile(decode_step, fullgraph=True, mode="reduce-overhead")  # on a GPU, that mode is CUDA graphs
+    compiled = torch.compile(decode_step, fullgraph=True, dynamic=True)
+    return torch._dynamo.config.patch(recompile_limit=MOST_COMPILATIONS)(compiled)

@@ -62,8 +62,8 @@ class Packing:
                 targets += tokens
                 predictors += [last_of_prompt, *range(end, end + len(tokens) - 1)]
                 end += len(tokens)
-        self.targets = torch.tensor(targets, device=device)  # [n]: the completions' tokens
-        self.predictors = torch.tensor(predictors, device=device)  # [n]: the place of the token before each
+        self.targets = torch.tensor(targets).to(device, non_blocking=True)  # [n]: the completions' tokens
+        self.predictors = torch.tensor(predictors).to(device, non_blocking=True)  # [n]: where the token before each is
 
     def unpack(self, values: Tensor) -> Tensor:
         """A value for each target, [n] -> [N, T], in the order asked and padded with 0."""

@@ -2,13 +2,17 @@
 
 import contextlib
 import copy
-from collections.abc import Callable, Collection, Iterator, Sequence
+import math
+from collections.abc import Collection, Iterator, Sequence
 from typing import TypeVar
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 
-from internals.collectives import meet
+from internals.collectives import meet, rank, world_size
+from internals.gpu.graphs import graphs_of
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -23,19 +27,42 @@ def hollow_copy(model: Model, replicated: Collection[nn.Parameter], shared: Sequ
 
 
 @contextlib.contextmanager
-def filled(hollow: Model, model: Model, dtype: torch.dtype, join: Callable[[Tensor], Tensor]) -> Iterator[Model]:
-    """Inside, the hollow copy is the model as it is now. `join` makes a sharded tensor whole."""
+def filled(hollow: Model, model: Model, dtype: torch.dtype) -> Iterator[Model]:
+    """Inside, the hollow copy is the model as it is now. Afterwards it keeps only the memory that CUDA graphs read."""
     meet("sampler()")
     copy_attributes(model, hollow)
     pairs = zip(hollow.parameters(), model.parameters(), strict=True)
     own = [(target, source) for target, source in pairs if target is not source]
     for target, source in own:
-        target.data = join(source.detach().to(dtype))
+        fill(target, join_shards(source.detach().to(dtype)))
     try:
         yield hollow
     finally:
+        graphs = graphs_of(hollow)
         for target, _ in own:
-            target.data = target.data.new_empty(0)
+            if graphs is None or target not in graphs.parameters:
+                target.data = target.data.new_empty(0)
+
+
+def fill(parameter: nn.Parameter, values: Tensor) -> None:
+    if parameter.numel() == 0:
+        parameter.data = values
+    elif parameter.data_ptr() != values.data_ptr():  # on one rank, a frozen parameter is its source's own memory
+        parameter.data.copy_(values)
+
+
+def join_shards(tensor: Tensor) -> Tensor:
+    if not isinstance(tensor, DTensor):
+        return tensor
+    if not tensor.is_cpu or not tensor.placements[0].is_shard(0):
+        return tensor.full_tensor()
+    # On gloo, full_tensor() is a coalesced all-gather, after which two of its threads can free one string twice.
+    mine = tensor.to_local()
+    longest = math.ceil(len(tensor) / world_size())
+    padded = mine.new_zeros(world_size(), longest, *tensor.shape[1:])
+    padded[rank(), : len(mine)] = mine
+    dist.all_gather(list(padded), padded[rank()].clone())
+    return padded.flatten(0, 1)[: len(tensor)]
 
 
 def copy_attributes(model: nn.Module, twin: nn.Module) -> None:

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import create_selective_checkpoint_contexts
 
+from internals import kernels
 from internals.loading import recompute_blocks
 from internals.prompts import Picture, Prompt, distinct, pictures_of
 from policy import Policy
@@ -20,9 +21,12 @@ ATTENTION = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default  
 
 
 def shrink_graphs(policy: Policy) -> None:
-    """A whole batch's graphs are held at once, so have them keep only each block's input and attention."""
-    keep_attention = partial(create_selective_checkpoint_contexts, [ATTENTION])
-    recompute_blocks(policy.model.get_encoder("image"), context_fn=keep_attention)
+    """A whole batch's graphs are held at once, so have them keep only each block's input, and a CPU's attention."""
+    tower = policy.model.get_encoder("image")
+    if kernels.for_gpu(policy.device):
+        recompute_blocks(tower)
+    else:
+        recompute_blocks(tower, context_fn=partial(create_selective_checkpoint_contexts, [ATTENTION]))
 
 
 class SharedTower:
