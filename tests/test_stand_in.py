@@ -9,6 +9,8 @@ import torch
 from pytest import approx
 from stand_in.dry_run import dry_run
 
+SHORT = "--steps 2 --batch-size 2 --group-size 6 --max-new-tokens 3 --val-size 1 --save-every 1 --resume"
+
 import evaluate
 import fsdp
 import random_models
@@ -92,7 +94,7 @@ def test_it_catches_a_stale_graph_and_a_wait_in_a_capture():
 
 def train_resume_and_evaluate(model, data, folder, more):
     def train(name):
-        train_with_random_reward(flags(model, data, folder / name, f"--steps 2 --save-every 1 --resume {more}"))
+        train_with_random_reward(flags(model, data, folder / name, f"{SHORT} {more}"))
 
     stand_in.install()
     train("whole")
@@ -104,7 +106,7 @@ def train_resume_and_evaluate(model, data, folder, more):
     assert used.launches["argmax"] > 0
 
 
-@pytest.mark.parametrize("more", ["", "--lora-rank 2 --beta 0.1"])
+@pytest.mark.parametrize("more", ["--cuda-graphs", "--lora-rank 2 --beta 0.1"])
 def test_training_validation_resuming_and_evaluation_run_with_a_gpus_defaults(tiny, scene_file, tmp_path, more):
     run_ranks(1, train_resume_and_evaluate, tiny("qwen", spread=0.05), scene_file, tmp_path, more)
     config = (tmp_path / "whole/config.json").read_text()

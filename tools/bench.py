@@ -2,6 +2,7 @@
 
     pip install trl && python tools/bench.py --json bench.json
     python tools/bench.py --workload gpu          # a random Qwen2.5-VL-3B; needs an 80 GB GPU and no download
+    python tools/bench.py --workload launches     # counts, not times, of the GPU's code; needs no GPU (launches.py)
 
 Both sides get the same parameters, processor, questions, precision, loss, rewards and completion lengths.
 """
@@ -25,6 +26,8 @@ import torch
 from torch.nn.modules.module import register_module_forward_hook
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+import launches
+
 import fsdp
 import memory
 import random_models
@@ -353,11 +356,11 @@ def print_comparison(name: str, ours: Figures, theirs: Figures) -> None:
 def parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     add = parser.add_argument
-    add("--workload", choices=WORKLOADS, action="append", help="default: all that this machine can run")
+    add("--workload", choices=[*WORKLOADS, "launches"], action="append", help="default: all that can be timed here")
     add("--json", type=Path, help="also write the figures here")
     add("--trl-micro-batch", type=int, choices=(1, 2, 4, 8, 16), help="default: the workload's own")
     add("--only", choices=("cr3", "trl"), help="run one side (default: both)")
-    add("--compile", action="store_true", help="compile our decode step (default: off)")
+    add("--compile", action="store_true", help="give our side --compile: on a GPU, CUDA graphs (default: off)")
     add("--tiny", action="store_true", help="a tiny model, to check that the command works (default: off)")
     args = parser.parse_args()
     needs_gpu = "gpu" in (args.workload or []) and not args.tiny
@@ -371,14 +374,24 @@ def main() -> None:
     visible = os.environ.get("CUDA_VISIBLE_DEVICES", "0")
     os.environ["CUDA_VISIBLE_DEVICES"] = visible.split(",")[0]  # TRL refuses more
     sides = [args.only] if args.only else ["cr3", "trl"]
-    results: dict[str, dict[str, Figures]] = {}
+    results: dict[str, Any] = {}
+
+    def save() -> None:
+        if args.json:
+            args.json.write_text(json.dumps(results, indent=2) + "\n")
+
     for name in args.workload or runnable_workloads():
+        if name == "launches":
+            depth = (2, 2) if args.tiny else ()
+            results[name] = in_new_process(launches.count, *depth)
+            save()
+            launches.print_counts(results[name])
+            continue
         work = workload_of(name, args.trl_micro_batch, args.tiny)
         by_side = results.setdefault(name, {})
         for side, figures in run_sides(work, sides, args.compile):
             by_side[side] = figures
-            if args.json:
-                args.json.write_text(json.dumps(results, indent=2) + "\n")
+            save()
             print_figures(name, side, figures)
         if not args.only:
             print_comparison(name, by_side["cr3"], by_side["trl"])

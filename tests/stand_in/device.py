@@ -5,7 +5,7 @@ Each kernel checks its arguments' devices as CUDA would, is counted, and runs th
 
 import types
 import weakref
-from functools import partial
+from functools import cache, partial
 
 import torch
 from torch.utils.backend_registration import _DummyBackendModule, _setup_privateuseone_for_python_backend
@@ -89,23 +89,18 @@ def let_fsdp_free_storages():
 
 
 def tensors_in(value):
-    if isinstance(value, torch.Tensor):
-        return [value]
-    if isinstance(value, dict):
-        value = list(value.values())
-    if isinstance(value, list | tuple):
-        return [tensor for item in value for tensor in tensors_in(item)]
-    return []
+    found = []
+    map_tensors(found.append, value)
+    return found
 
 
 def map_tensors(function, value):
-    if isinstance(value, torch.Tensor):
-        return function(value)
-    if isinstance(value, dict):
+    kind = type(value)
+    if kind is list or kind is tuple:
+        return kind([item if type(item) is int else map_tensors(function, item) for item in value])
+    if kind is dict:
         return {key: map_tensors(function, item) for key, item in value.items()}
-    if type(value) in (list, tuple):
-        return type(value)(map_tensors(function, item) for item in value)
-    return value
+    return function(value) if isinstance(value, torch.Tensor) else value
 
 
 def kernel(op, *args, **kwargs):
@@ -167,10 +162,15 @@ def compute(op, args, kwargs):
     """Run the CPU's kernel. A dry run replaces this function."""
     if op._opname == "_fused_rms_norm_backward":
         return rms_norm_backward(*args)
-    for declared, given in zip(op._schema.arguments, args, strict=False):
-        if isinstance(given, int | float) and str(declared.type) == "Tensor":  # as in x % 3: choose the overload again
-            return op.overloadpacket(*args, **kwargs)
+    if any(type(args[place]) in (bool, int, float) for place in tensor_places(op)):  # as in x % 3
+        return op.overloadpacket(*args, **kwargs)  # which chooses the overload again
     return op(*args, **kwargs)
+
+
+@cache
+def tensor_places(op):
+    arguments = op._schema.arguments
+    return [place for place, each in enumerate(arguments) if str(each.type) == "Tensor" and not each.kwarg_only]
 
 
 def rms_norm_backward(gradient, x, shape, inverse_rms, weight, wanted):
