@@ -19,7 +19,7 @@ from internals.prompts import Prompt
 from policy import Policy
 
 MIN_STAGE = {"cpu": 1, "cuda": 16}  # tokens between looks at which completions have stopped: a look stalls a GPU
-MOST_COMPILATIONS = 64  # shapes are symbolic, but each size of 1 and each model is a case of its own
+MOST_COMPILATIONS = 64  # a size becomes symbolic once it has changed, but each size of 1 is a case of its own
 
 Choose = Callable[[Tensor, Tensor | None], Tensor]  # rollout.choose
 
@@ -155,5 +155,5 @@ def decode_step(policy: Policy, cache: Cache, token: Tensor, position: Tensor, s
 
 @functools.cache
 def compiled_step() -> Callable[..., Tensor]:
-    compiled = torch.compile(decode_step, fullgraph=True, dynamic=True)
+    compiled = torch.compile(decode_step, fullgraph=True)
     return torch._dynamo.config.patch(recompile_limit=MOST_COMPILATIONS)(compiled)

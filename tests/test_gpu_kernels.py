@@ -115,6 +115,6 @@ def test_compiled_decoding_on_a_cpu_drops_lanes_without_compiling_for_each_shape
     limits = [14, 14, 14, 14, 14, 14, 14, 9, 9, 3, 3, 3]
     with torch.compiler.set_stance("default", force_backend=lambda graph, _: compiled.append(graph) or graph):
         fast = sum(rollout(policy, prompts, limits, 4, [0, 1, 2], compile=True), [])
-    assert lanes == [12] * 5 + [9] * 5 + [7] * 3 and len(compiled) == 1
+    assert lanes == [12] * 5 + [9] * 5 + [7] * 3 and len(compiled) == 2  # once fixed, once symbolic
     plain = sum(rollout(policy, prompts, limits, 4, [0, 1, 2]), [])
     assert [completion.tokens for completion in fast] == [completion.tokens for completion in plain]

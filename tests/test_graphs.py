@@ -127,7 +127,7 @@ def count_at_two_depths(file):
 
 
 def test_launches_and_waits_are_within_their_limits_at_the_3bs_depth(tmp_path):
-    """Each layer adds the same, so two shallow models tell. The tower is taken as 36 deep too, which it is not quite."""
+    """Each layer adds the same, so two shallow models tell. The tower counts as 36 deep too, for its 32."""
     run_ranks(1, count_at_two_depths, tmp_path / "counts.json")
     two, three = json.loads((tmp_path / "counts.json").read_text())
     assert two.keys() == launches.LIMITS.keys()

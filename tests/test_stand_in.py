@@ -9,8 +9,6 @@ import torch
 from pytest import approx
 from stand_in.dry_run import dry_run
 
-SHORT = "--steps 2 --batch-size 2 --group-size 6 --max-new-tokens 3 --val-size 1 --save-every 1 --resume"
-
 import evaluate
 import fsdp
 import random_models
@@ -18,6 +16,8 @@ import rollout
 from helpers import assert_same_run, flags, history, run_ranks, train_with_random_reward
 from oracle import noise
 from policy import Processor, load_policy
+
+SHORT = "--steps 2 --batch-size 2 --group-size 6 --max-new-tokens 3 --val-size 1 --save-every 1 --resume"
 
 
 def policy_and_prompts(model):

@@ -26,7 +26,6 @@ import torch
 from torch.nn.modules.module import register_module_forward_hook
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
-import launches
 
 import fsdp
 import memory
@@ -326,6 +325,15 @@ def run_sides(work: Workload, sides: Sequence[str], compile: bool) -> Iterator[t
             yield "trl", in_new_process(run_trl, work, model, questions, folder)
 
 
+def count_launches(tiny: bool) -> Figures:
+    import launches  # here, so that timing does not need the stand-in's private calls of PyTorch
+
+    depths = (2, 2) if tiny else ()
+    counts = in_new_process(launches.count, *depths)
+    launches.print_counts(counts)
+    return counts
+
+
 def runnable_workloads() -> list[str]:
     names = list(WORKLOADS)
     if not torch.cuda.is_available():
@@ -382,10 +390,8 @@ def main() -> None:
 
     for name in args.workload or runnable_workloads():
         if name == "launches":
-            depth = (2, 2) if args.tiny else ()
-            results[name] = in_new_process(launches.count, *depth)
+            results[name] = count_launches(args.tiny)
             save()
-            launches.print_counts(results[name])
             continue
         work = workload_of(name, args.trl_micro_batch, args.tiny)
         by_side = results.setdefault(name, {})

@@ -4,6 +4,7 @@ The real code runs on the tests' stand-in GPU, so the counts need no GPU. The mo
 since the counts do not depend on its width. A launch is an ATen call that is not a view; a graph's replay is one.
 """
 
+import os
 import sys
 import tempfile
 from collections.abc import Callable, Sequence
@@ -35,6 +36,7 @@ LIMITS = {"token_eager": 1300, "token_lora": 1300, "token": 20, "tower": 2500, "
 
 def count(layers: int = 36, blocks: int = 32, baseline: bool = True) -> dict[str, float]:
     """Every figure of LIMITS, and generate()'s for a token. It needs a process of its own."""
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""  # PyTorch takes only one kind of accelerator
     transformers.logging.disable_progress_bar()
     stand_in.install()
     with tempfile.TemporaryDirectory() as folder, fsdp.ranks() as device:

@@ -4,7 +4,9 @@ A graph holds addresses, so whatever it touches must stay where it is for the wh
 sampler_copy.py), the cache and the step's inputs. New values are copied into them.
 """
 
-from collections.abc import Callable, Hashable, Sequence
+import contextlib
+import gc
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -85,7 +87,8 @@ class Graphs:
         # One pool serves all graphs, in any order, since each result is used before the next replay.
         pool = next((other.graph.pool() for other in self.recordings.values() if other.graph), None)
         graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, pool, self.stream, capture_error_mode="thread_local"):  # NCCL has threads too
+        mode = "thread_local"  # NCCL's threads may go on calling CUDA meanwhile
+        with no_garbage_collection(), torch.cuda.graph(graph, pool, self.stream, capture_error_mode=mode):
             result = function()
         return graph, result
 
@@ -114,6 +117,18 @@ class Recording:
             check(self.result, self.eager())
         self.replays += 1
         return self.result
+
+
+@contextlib.contextmanager
+def no_garbage_collection() -> Iterator[None]:
+    """Destroying an abandoned policy's graphs in the middle of a capture would spoil it."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def check(replayed: Tensor, eager: Tensor) -> None:

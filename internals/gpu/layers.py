@@ -69,6 +69,8 @@ FORWARDS: dict[str, Callable[..., Any]] = {
     "LlamaAttention": self_attention,
     "Qwen2RMSNorm": rms_norm,
     "Qwen2Attention": self_attention,
+    "Qwen2VLRMSNorm": rms_norm,
+    "Qwen2VLAttention": self_attention,
     "Qwen2_5_VLRMSNorm": rms_norm,
     "Qwen2_5_VLAttention": self_attention,
     "Qwen3VLTextRMSNorm": rms_norm,
