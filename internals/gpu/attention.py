@@ -39,8 +39,8 @@ class BatchedAttention:
         self.back = back.to(device, non_blocking=True)
 
     def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
-        by_token = [x.squeeze(0).transpose(0, 1) for x in (query, key, value)]  # each [L, heads, d]
-        outputs = [batch.attend(*by_token, scale=scale) for batch in self.batches]
+        query, key, value = (x.squeeze(0).transpose(0, 1) for x in (query, key, value))  # each [L, heads, d]
+        outputs = [batch.attend(query, key, value, scale) for batch in self.batches]
         return torch.cat(outputs).index_select(0, self.back).transpose(0, 1)[None]
 
 

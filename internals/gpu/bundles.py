@@ -60,7 +60,7 @@ def step(policy: Policy, cache: Sequence[Tensor], inputs: Sequence[Tensor]) -> T
 
 class Lane(NamedTuple):
     prompt: int
-    index: int  # among all B * W
+    number: int  # among all B * W
     start: int  # its bundle's first entry, among all B * S
 
 
@@ -84,7 +84,7 @@ class Bundles:
         self.shape = (len(prompts), 1, 0)
         starts = (self.lengths.cumsum(0) - self.lengths).tolist()
         self.lanes = [Lane(n, n, start) for n, start in enumerate(starts) for _ in range(group_size)]  # [n]
-        self.lane_of = self.send(torch.tensor([lane.index for lane in self.lanes]))  # [n]
+        self.lane_of = self.send(torch.tensor([lane.number for lane in self.lanes]))  # [n]
 
     def feed(self, t: int, token: Tensor) -> None:
         """Append token t [n], and update logp. The head is outside the graph, so the temperature may change."""
@@ -100,7 +100,7 @@ class Bundles:
         shape = (round_up(len(bundles), steps=2), width, round_up(entries, steps=4, least=SPACING))
         if shape != self.shape:
             self.lay_out(bundles, shape, t)
-        self.lane_of = self.send(torch.tensor([lane.index for lane in self.lanes]))
+        self.lane_of = self.send(torch.tensor([lane.number for lane in self.lanes]))
         return token[self.send(torch.tensor(kept))]
 
     def lay_out(self, bundles: list[list[Lane]], shape: tuple[int, int, int], t: int) -> None:
@@ -108,15 +108,15 @@ class Bundles:
         count, width, entries = shape
         full = [lanes + lanes[:1] * (width - len(lanes)) for lanes in bundles]
         full += full[:1] * (count - len(full))
-        prompt, old_index, old_start = torch.tensor(full).unbind(2)  # each [B, W]
-        self.move_cache(self.sources(old_index, old_start, t, entries))
+        prompt, old_number, old_start = torch.tensor(full).unbind(2)  # each [B, W]
+        self.move_cache(self.sources(old_number, old_start, t, entries))
         self.inputs = self.make_inputs(prompt, entries)
         self.prompt = self.send(prompt.flatten())
         self.shape = shape
         self.lanes = []
-        for number, lanes in enumerate(bundles):
+        for index, lanes in enumerate(bundles):
             for place, lane in enumerate(lanes):
-                self.lanes.append(Lane(lane.prompt, number * width + place, number * entries))
+                self.lanes.append(Lane(lane.prompt, index * width + place, index * entries))
 
         if self.graphs is None:
             self.run_step = partial(step, self.policy, self.cache, self.inputs)
@@ -126,12 +126,12 @@ class Bundles:
             self.inputs = Inputs(*recording.inputs)
             self.run_step = recording.replay
 
-    def sources(self, old_index: Tensor, old_start: Tensor, t: int, entries: int) -> Tensor:
+    def sources(self, old_number: Tensor, old_start: Tensor, t: int, entries: int) -> Tensor:
         """[B, S]: the old entry that each new one copies. An unused one copies any: masking a NaN would give NaN."""
         _, old_width, _ = self.shape
         old_entries = self.cache[0].shape[:-3].numel()
         prompt = (old_start[:, :1] + torch.arange(self.longest_prompt)).clamp(max=old_entries - 1)
-        first_own = old_start + self.longest_prompt + old_index % old_width  # [B, W]
+        first_own = old_start + self.longest_prompt + old_number % old_width  # [B, W]
         own = first_own[:, None] + old_width * torch.arange(t)[:, None]  # [B, t, W]
         used = torch.cat([prompt, own.flatten(1)], 1)
         return F.pad(used, (0, entries - used.shape[1]))
