@@ -12,7 +12,6 @@ N counts completions, T their tokens, L the tokens of a sequence, and D the mode
 
 from collections import OrderedDict
 from collections.abc import Sequence
-from functools import partial
 from typing import Any
 
 import torch
@@ -20,9 +19,10 @@ from PIL import Image
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from internals import loading
+from internals import kernels, loading
 from internals.attention import Attend, delegate_attention, shared_prompt_attention  # noqa: F401
 from internals.families import FAMILIES, bound_images  # noqa: F401
+from internals.frozen_tower import cached_features
 from internals.loading import load_config, recompute_blocks  # noqa: F401
 from internals.packing import Groups, Packing, pack_sequence
 from internals.prompts import DEFAULT_MAX_PIXELS, Picture, Processor, Prompt, distinct  # noqa: F401
@@ -96,7 +96,7 @@ class Policy(nn.Module):
         sequence = pack_sequence(groups, self.model.config.image_token_id)
         embeddings = self.embed(sequence.ids, sequence.is_image, sequence.pictures)
         positions = sequence.positions.to(self.device)
-        attend = attend or partial(shared_prompt_attention, sequence.layout)
+        attend = attend or kernels.packed_attention(sequence.layout, self.device)
         return self.decoder(embeddings[None], positions[:, None], attend)[0]
 
     run_row = run_sequence  # also public by this name
@@ -125,7 +125,7 @@ class Policy(nn.Module):
         digests = [picture.digest for picture in needed]
         outputs: Sequence[Tensor]
         if self.frozen_vision:
-            outputs = [self.frozen_tower(picture) for picture in needed]
+            outputs = cached_features(self, needed, FEATURE_CACHE_BYTES)
         elif self.features.keys() >= set(digests):  # Learner.encode() has run them
             outputs = [self.features[digest] for digest in digests]
         else:
@@ -143,17 +143,8 @@ class Policy(nn.Module):
         lengths = [picture.ids.count(self.model.config.image_token_id) for picture in pictures]
         return features.split(lengths)
 
-    @torch.no_grad()
     def frozen_tower(self, picture: Picture) -> Tensor:
-        """Cached, and one picture a call, so that the result does not depend on what the cache held."""
-        if picture.digest not in self.features:
-            self.features[picture.digest] = self.tower([picture])[0]
-            size = sum(features.nbytes for features in self.features.values())
-            while size > FEATURE_CACHE_BYTES and len(self.features) > 1:
-                _, oldest = self.features.popitem(last=False)
-                size -= oldest.nbytes
-        self.features.move_to_end(picture.digest)
-        return self.features[picture.digest]
+        return cached_features(self, [picture], FEATURE_CACHE_BYTES)[0]
 
     # The model's parts
 

@@ -59,7 +59,7 @@ class Settings:
     dtype: str = flag("auto", "precision of computing; auto is bf16 on a GPU, else fp32")
     recompute: str = flag("auto", "activation checkpointing; auto is on for a GPU", free=True)
     token_budget: int | None = flag(None, "tokens a micro-batch (default: 8192 on a GPU, else 1024)", free=True)
-    compile: bool = flag(False, "torch.compile the decode step; untried on a GPU", free=True)
+    compile: bool = flag(False, "torch.compile the decode step; on a GPU, the same as --cuda-graphs", free=True)
     skip_memory_check: bool = flag(False, "start even if the estimate says that the run will not fit", free=True)
 
     save_every: int = flag(100, "steps between checkpoints", free=True)
@@ -67,6 +67,7 @@ class Settings:
     resume: bool = flag(False, "continue the run in --out, or start it", free=True)
     overwrite: bool = flag(False, "delete the run in --out and start again", free=True)
     tensorboard: bool = flag(False, "also log to tensorboard/ in the run folder", free=True)
+    cuda_graphs: bool = flag(False, "on a GPU, decode by replaying CUDA graphs; untried on a real one", free=True)
 
     def __post_init__(self) -> None:
         minimum = dict(MINIMUM)
