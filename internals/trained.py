@@ -8,6 +8,8 @@ from torch import Tensor
 
 import checkpoint
 import lora
+from internals import provenance, run_folder, sources
+from internals.collectives import on_first_rank
 
 PREFIX = "model."  # a checkpoint has the Policy's names
 
@@ -15,6 +17,7 @@ PREFIX = "model."  # a checkpoint has the Policy's names
 @torch.no_grad()
 def apply_checkpoint(model: Any, folder: Path) -> None:
     """Make the model what an export at that step would be: whole, in fp32, adapters merged. Every rank must call it."""
+    on_first_rank(lambda: check_starting_model(folder))
     parameters = {PREFIX + name: parameter.detach() for name, parameter in model.float().named_parameters()}
     state = {}
     for name, shape in saved_shapes(folder).items():
@@ -26,6 +29,16 @@ def apply_checkpoint(model: Any, folder: Path) -> None:
             raise OSError(f"{folder} was not trained from {model.name_or_path}, which has no {name} of {list(shape)}")
     checkpoint.load(folder, state)  # every rank
     merge_adapters(parameters, state)
+
+
+def check_starting_model(folder: Path) -> None:
+    """Whatever was frozen comes from it."""
+    run = sources.run_of(folder)
+    config = run_folder.read_config(run)
+    model = sources.starting_model(run, config["model"])
+    recorded = config.get("model_digests")  # release 0.1 recorded none
+    if recorded and recorded != provenance.weight_digests(model):
+        raise OSError(f"cannot load {folder}: the weights of {model} are not those that it was trained from. Put them back")
 
 
 def saved_shapes(folder: Path) -> dict[str, torch.Size]:
