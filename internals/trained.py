@@ -38,7 +38,9 @@ def check_starting_model(folder: Path) -> None:
     model = sources.starting_model(run, config["model"])
     recorded = config.get("model_digests")  # release 0.1 recorded none
     if recorded and recorded != provenance.weight_digests(model):
-        raise OSError(f"cannot load {folder}: the weights of {model} are not those that it was trained from. Put them back")
+        raise OSError(
+            f"cannot load {folder}: the weights of {model} are not those that it was trained from. Put them back"
+        )
 
 
 def saved_shapes(folder: Path) -> dict[str, torch.Size]:

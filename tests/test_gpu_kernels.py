@@ -11,7 +11,7 @@ from internals.gpu import bundles
 from learner import Learner
 from oracle import DEVICE, assert_same_gradients, gradients, noise, stock_inputs, stock_logp, stock_model
 from policy import Processor
-from random_models import FAMILIES
+from random_models import FAMILIES, RELATIVES
 from rollout import MIN_STAGE, plain_rollout, rollout
 from settings import Settings
 
@@ -33,7 +33,7 @@ def policy_and_prompts(folder, **flags):
 
 
 @pytest.mark.parametrize("recompute", ["off", "on"])
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", [*FAMILIES, *RELATIVES])
 def test_log_probs_and_gradients_are_the_stock_forwards(tiny, family, recompute):
     policy, prompts = policy_and_prompts(tiny(family), recompute=recompute)
     model = stock_model(tiny(family))
@@ -49,7 +49,7 @@ def test_log_probs_and_gradients_are_the_stock_forwards(tiny, family, recompute)
     assert "forward" in vars(policy.model.get_decoder().layers[0].self_attn)  # it did not just fall back
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", [*FAMILIES, *RELATIVES])
 def test_the_rollout_is_the_plain_one_while_the_cache_grows_and_lanes_drop_out(tiny, family, monkeypatch):
     monkeypatch.setitem(MIN_STAGE, DEVICE.type, 3)
     monkeypatch.setattr(bundles, "SPACING", 8)
@@ -92,7 +92,7 @@ def test_an_unknown_module_keeps_its_forward_and_the_stock_forward_still_runs(ti
     torch.testing.assert_close(model(**inputs).logits, expected, atol=1e-3, rtol=1e-4)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", [*FAMILIES, *RELATIVES])
 def test_a_frozen_tower_takes_what_its_cache_lacks_in_one_call(tiny, family, monkeypatch):
     policy, prompts = policy_and_prompts(tiny(family), freeze_vision=True)
     pictures = [*prompts[1].pictures, *prompts[0].pictures]

@@ -18,7 +18,7 @@ from internals.gpu import bundles
 from learner import Learner, Sample
 from oracle import noise, stock_logp, stock_model
 from policy import Processor, load_policy
-from random_models import FAMILIES
+from random_models import FAMILIES, RELATIVES
 from settings import Settings
 
 PARTS = [[noise(60, 60), "Which?"], ["A longer question, with no image."]]
@@ -62,7 +62,7 @@ def replay_every_family(folders):
 
 
 def test_graphs_give_the_cpus_samples_in_every_family_and_follow_the_temperature(tiny):
-    run_ranks(1, replay_every_family, [tiny(family) for family in FAMILIES])
+    run_ranks(1, replay_every_family, [tiny(family) for family in [*FAMILIES, *RELATIVES]])
 
 
 def train_between_replays(folder, lora_rank):

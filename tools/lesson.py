@@ -29,7 +29,10 @@ SIZE = 140  # pixels a side, which are 25 image tokens
 DRAWINGS = 160
 COLOURS = ("red", "blue")
 BACKGROUNDS = {"dark": 70, "light": 185}
-PROMPTS = {"shape": "What colour is the shape: red or blue?", "background": "Say if its background looks dark, or light."}
+PROMPTS = {
+    "shape": "What colour is the shape: red or blue?",
+    "background": "Say if its background looks dark, or light.",
+}
 INSTRUCTION = "Think first."  # short, since each word draws some of a random model's attention from the image
 RECIPE = (
     "--freeze-vision --format-warmup 20 --warmup-lr 5e-3 --steps 40 --lr 1.5e-3 --beta 0.2"
