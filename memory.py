@@ -13,12 +13,16 @@ import torch
 import transformers
 from torch import nn
 
-from policy import LOGIT_CHUNK
+from internals.batching import validation_size
+from internals.gpu.bundles import most_entries
+from policy import FEATURE_CACHE_BYTES, LOGIT_CHUNK
 from rollout import PREFILL_TOKENS
 from settings import Settings
 
 RUNTIME = {"cpu": 1.0e9, "cuda": 1.5e9}  # Python and torch, or the CUDA context and NCCL
 SLACK = 1.15  # what an allocator holds beyond the live activations
+WITHOUT_GRADIENTS = 0.6  # of a block's activations are alive at one time, when no backward pass will need them
+WITH_GRADIENTS = 1.5  # and this many in its backward pass
 FP32 = 4  # bytes a number
 BF16 = 2
 SHORT_COMPLETION = 64  # tokens; a run is refused only if it would not fit even with these
@@ -38,6 +42,7 @@ class Shape:
     tower_layer_activations: int  # per patch
     prompt_tokens: int
     prompt_patches: int
+    val_questions: int = sys.maxsize  # by default, enough to fill a batch
 
 
 @dataclass(frozen=True)
@@ -103,12 +108,32 @@ def count_numbers(parameters: Iterable[torch.Tensor]) -> int:
 
 
 def estimate(shape: Shape, settings: Settings, ranks: int, device: str, completion_tokens: int) -> float:
-    """Peak bytes on one rank: what stays for the whole run, plus the larger of the rollout and the update."""
+    """Peak bytes on one rank: what stays for the whole run, plus the most of validation, the rollout and the update."""
     load = load_of(shape, settings, ranks, completion_tokens)
+    rollouts = rollouts_of(shape, settings, load)
     resident = resident_bytes(shape, settings, load)
-    rollout = rollout_bytes(shape, load, device)
+    sampler = sampler_bytes(settings, load)
+    sampling = max((rollout_bytes(shape, each, device) for each in rollouts), default=0)
     update = update_bytes(shape, settings, load)
-    return RUNTIME[device] + resident + max(rollout, update)
+    if device != "cpu" and rollouts and (settings.cuda_graphs or settings.compile):  # graphs keep what they read
+        resident += max(cache_bytes(shape, each, device) for each in rollouts)
+        update += sampler * decoder_share(shape, load)
+    return RUNTIME[device] + resident + max(sampler + sampling, update)
+
+
+def rollouts_of(shape: Shape, settings: Settings, load: Load) -> list[Load]:
+    """A step's, and validation's, which has more prompts and one completion of each."""
+    rollouts = [load] if settings.method == "grpo" else []
+    questions = min(validation_size(settings.batch_size * settings.group_size), shape.val_questions)
+    if questions and (settings.val_size or settings.val_data):
+        tokens = shape.prompt_tokens + load.completion_tokens
+        rollouts.append(replace(load, questions=questions, group_size=1, group_tokens=tokens))
+    return rollouts
+
+
+def decoder_share(shape: Shape, load: Load) -> float:
+    """The decoder's part of the sampler: all but a trained tower."""
+    return (shape.weights - shape.vision_weights) / load.rest
 
 
 def load_of(shape: Shape, settings: Settings, ranks: int, completion_tokens: int) -> Load:
@@ -135,11 +160,14 @@ def load_of(shape: Shape, settings: Settings, ranks: int, completion_tokens: int
 def resident_bytes(shape: Shape, settings: Settings, load: Load) -> float:
     """What is held during both the rollout and the update."""
     divided = 3 * FP32 * load.trained  # a parameter and Adam's two moments
-    if settings.lora_rank or settings.beta:  # the base under the adapters, or the KL reference
+    has_reference = settings.beta and settings.method == "grpo" and not settings.lora_rank
+    if settings.lora_rank or has_reference:  # the base under the adapters, or the KL reference
         divided += load.number_bytes * load.rest
     tower = load.number_bytes * load.frozen_tower
-    if settings.beta and not settings.lora_rank:  # the reference has its own
+    if has_reference:  # it has its own
         tower *= 2
+    if load.frozen_tower:
+        tower += FEATURE_CACHE_BYTES
     return divided / load.ranks + tower + tower_graph_bytes(shape, settings, load)
 
 
@@ -155,26 +183,43 @@ def tower_graph_bytes(shape: Shape, settings: Settings, load: Load) -> int:
     return load.number_bytes * patches * per_patch
 
 
-def rollout_bytes(shape: Shape, load: Load, device: str) -> float:
-    """The sampler's copy of a sharded model, the cache, and the larger of the prefill and one token's logits."""
-    text = shape.text
-    sampler = load.number_bytes * load.rest if load.sharded else 0
+def sampler_bytes(settings: Settings, load: Load) -> int:
+    """The whole copy that a sharded model is sampled from. On one rank, it shares what is frozen."""
+    if not load.sharded:
+        return 0
+    if not settings.lora_rank:
+        return load.number_bytes * load.rest
+    base = load.rest if load.ranks > 1 else 0
+    return load.number_bytes * (base + load.trained)
 
+
+def cache_bytes(shape: Shape, load: Load, device: str) -> int:
+    """The keys and values of one rollout, in which no completion stops early."""
+    if device == "cpu":  # keys are fp32
+        return load.questions * load.group_tokens * kv_numbers(shape.text) * (FP32 + load.number_bytes)
+    entries = most_entries(load.questions, load.group_size, shape.prompt_tokens, load.completion_tokens)
+    return entries * kv_numbers(shape.text) * 2 * load.number_bytes
+
+
+def kv_numbers(text: Any) -> int:
+    """Of one token's keys, in all layers. Its values are as many."""
     head_width = getattr(text, "head_dim", None) or text.hidden_size // text.num_attention_heads
-    kv_width = head_width * text.num_key_value_heads
-    key_and_value = (FP32 + load.number_bytes) * kv_width  # keys are always fp32
-    tokens = load.questions * load.group_tokens
-    cache = tokens * text.num_hidden_layers * key_and_value
+    return head_width * text.num_key_value_heads * text.num_hidden_layers
 
+
+def rollout_bytes(shape: Shape, load: Load, device: str) -> float:
+    """The larger of the prompts' pass and the last token's."""
     prompts_that_fit = PREFILL_TOKENS[device] // shape.prompt_tokens
     at_once = min(load.questions, max(2, prompts_that_fit))
-    decoder_layer = shape.prompt_tokens * layer_activations(text)
+    decoder_layer = shape.prompt_tokens * layer_activations(shape.text)
     tower_layer = shape.prompt_patches * shape.tower_layer_activations
-    prefill = load.number_bytes * at_once * max(decoder_layer, tower_layer)
+    inside_a_block = WITHOUT_GRADIENTS * load.number_bytes * at_once * max(decoder_layer, tower_layer)
+    prompts = load.questions * shape.prompt_tokens * kv_numbers(shape.text) * 2 * load.number_bytes
+    prefill = prompts + inside_a_block
 
-    completions = load.questions * load.group_size
-    logits = 4 * FP32 * completions * text.vocab_size  # about four copies
-    return sampler + SLACK * (cache + max(prefill, logits))
+    logits = 4 * FP32 * load.questions * load.group_size * shape.text.vocab_size  # about four copies
+    decoding = cache_bytes(shape, load, device) + logits
+    return SLACK * max(prefill, decoding)
 
 
 def update_bytes(shape: Shape, settings: Settings, load: Load) -> float:
@@ -197,7 +242,7 @@ def gathered_bytes(shape: Shape, settings: Settings, load: Load) -> float:
     return in_use * (2 * load.number_bytes + FP32)  # with their gradients, in both precisions
 
 
-def kept_activations(shape: Shape, settings: Settings, load: Load) -> int:
+def kept_activations(shape: Shape, settings: Settings, load: Load) -> float:
     """The numbers that a micro-batch keeps for its backward pass."""
     text = shape.text
     prompts, tokens = micro_batch(shape, settings, load)
@@ -207,7 +252,7 @@ def kept_activations(shape: Shape, settings: Settings, load: Load) -> int:
     if settings.recompute == "on":  # each block's input, and the inside of one block
         decoder_inputs = tokens * text.num_hidden_layers * text.hidden_size
         tower_inputs = patches * shape.tower_layers * shape.tower_width
-        return decoder_inputs + tower_inputs + 2 * max(decoder_layer, tower_layer)
+        return decoder_inputs + tower_inputs + WITH_GRADIENTS * max(decoder_layer, tower_layer)
     tower_layers = shape.tower_layers if load.sharded else 2  # an unsharded tower always recomputes
     return decoder_layer * text.num_hidden_layers + tower_layer * tower_layers
 
@@ -283,12 +328,17 @@ def alternatives(shape: Shape, settings: Settings, ranks: int, device: str, have
     """Leaner flags, and the fewest GPUs that would do, each with the bytes that a rank would then need."""
 
     def need_with(**changes: Any) -> float:
-        return short_estimate(shape, replace(settings, **changes), ranks, device)
+        try:
+            changed = replace(settings, **changes)
+        except ValueError:  # it does not go with the other flags
+            return math.inf
+        return short_estimate(shape, changed, ranks, device)
 
     needs = {
         "--recompute on": need_with(recompute="on"),
         "--freeze-vision": need_with(freeze_vision=True),
         "--lora-rank 16": need_with(lora_rank=16),
+        f"--batch-size {settings.batch_size // 2}": need_with(batch_size=settings.batch_size // 2),
     }
     leanest = "--lora-rank 16 --dtype bf16 --recompute on --token-budget 1024 --batch-size 2"
     needs[leanest] = need_with(lora_rank=16, dtype="bf16", recompute="on", token_budget=1024, batch_size=2)

@@ -64,7 +64,8 @@ def check_everything(settings: Settings, device: torch.device) -> Prepared:
 
     questions = tasks.all_questions(read.rows)
     check_lengths(questions, processor, settings.max_new_tokens)
-    check_memory(questions, processor, settings, device)
+    val_questions = tasks.all_questions(val_rows, settings.mirror)
+    check_memory(questions, processor, settings, device, len(val_questions))
     say(f"{settings.steps} steps on {fsdp.world_size()} x {device.type}, in {settings.dtype}, into {settings.folder}")
     fsdp.on_first_rank(lambda: image_digests.save(settings.folder, read.known_images))
     facts = {**read.fingerprints, "device": device.type, "ranks": fsdp.world_size()}
@@ -115,7 +116,20 @@ def check_lengths(questions: Sequence[Question], processor: Processor, max_new_t
         )
 
 
-def check_memory(questions: Sequence[Question], processor: Processor, settings: Settings, device: torch.device) -> None:
+def check_memory(
+    questions: Sequence[Question],
+    processor: Processor,
+    settings: Settings,
+    device: torch.device,
+    val_count: int = 0,
+) -> None:
+    shape = replace(shape_of(questions, processor), val_questions=val_count)
+    say(memory.check(shape, settings, fsdp.world_size(), device.type, memory.available(device)))
+
+
+def shape_of(questions: Sequence[Question], processor: Processor) -> memory.Shape:
+    """The sizes of the model and of the longest prompt."""
+
     def rough_length(question: Question) -> float:
         return len(question.images) * processor.image_tokens + len(question.system + question.text) / 4
 
@@ -123,5 +137,4 @@ def check_memory(questions: Sequence[Question], processor: Processor, settings: 
     prompt = processor.prompt(longest.content(think=True))
     image_tokens = int((prompt.ids == processor.config.image_token_id).sum())
     pixels = image_tokens * processor.max_pixels // processor.image_tokens
-    shape = memory.measure(processor.config, len(prompt), pixels)
-    say(memory.check(shape, settings, fsdp.world_size(), device.type, memory.available(device)))
+    return memory.measure(processor.config, len(prompt), pixels)

@@ -38,12 +38,17 @@ def pack(samples: Sequence["Sample"], budget: int) -> list[list["Sample"]]:
     return [batches[index] for index in order]
 
 
+def validation_size(completions_a_step: int) -> int:
+    """The prompts that a rank answers at one time."""
+    return max(8, completions_a_step // 2)
+
+
 def validation_batches(questions: Sequence[Question], completions_a_step: int) -> Iterator[Sequence[Question]]:
     """This rank's batches: as many on every rank, so the last may be empty.
 
     They hold prompts of like length, and are the same on any number of ranks.
     """
-    size = max(8, completions_a_step // 2)
+    size = validation_size(completions_a_step)
     ordered = sorted(questions, key=lambda question: (len(question.images), len(question.text)))
     rounds = range(0, len(ordered), size * world_size())
     for round_start in tqdm(rounds, "validation", leave=False, delay=5, disable=rank() > 0):

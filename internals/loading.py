@@ -150,7 +150,8 @@ def blocks(model: nn.Module) -> list[nn.Module]:
 
 def recompute_blocks(model: Any, **options: Any) -> None:
     """Have each block of a model, or of its tower, keep only its input. The options are checkpoint()'s."""
-    model.activation_checkpointing_enable({"use_reentrant": False, **options})
+    enable = getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable  # in 5.17
+    enable({"use_reentrant": False, **options})
     model.disable_input_require_grads()  # a hook that only reentrant checkpoints need
     for block in blocks(model):
         block.training = True  # a block recomputes only in training mode; its children stay in eval mode

@@ -5,7 +5,6 @@ import json
 import re
 import shutil
 import subprocess
-import sys
 from html.parser import HTMLParser
 
 import pytest
@@ -18,7 +17,7 @@ import experiments
 import report
 import rollout
 import tasks
-from helpers import QUICK, command, flags, lines, run_ranks, train_with_random_reward, write_lines
+from helpers import QUICK, flags, lines, run_ranks, train_with_random_reward, write_lines
 from oracle import stock_generate, stock_model
 from policy import Processor
 
@@ -201,11 +200,3 @@ def test_the_whole_grid_runs_and_skips_what_is_finished(tiny, scene_file, tmp_pa
         experiments.main([*argv, "--seed", "1"])
     with pytest.raises(SystemExit, match="other triplets"):
         experiments.main([*argv, f"--benchmark=triplets={scene_file}"])
-
-
-def test_the_gpu_benchmark_at_a_tiny_size(tmp_path):
-    command([sys.executable, "tools/bench.py", "--workload", "gpu", "--tiny", "--json", tmp_path / "bench.json"])
-    ours, theirs = (json.loads((tmp_path / "bench.json").read_text())["gpu"][side] for side in ("cr3", "trl"))
-    assert ours["length"] == theirs["length"] and all(
-        side[key] > 0 for side in (ours, theirs) for key in ("step_s", "peak_gb")
-    )

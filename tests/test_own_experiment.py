@@ -33,7 +33,7 @@ from helpers import (
     train_with_random_reward,
     write_lines,
 )
-from internals import images, own_reward
+from internals import images, own_reward, stock_check
 from learner import Learner, Sample
 from oracle import DEVICE, noise, stock_logp, stock_model
 from policy import Processor
@@ -181,7 +181,10 @@ def test_evaluation_asks_as_training_asked(tiny, folder, scene_file, monkeypatch
     def texts_of(main, argv):
         asked.clear()
         main(argv)
-        return {tuple(part for part in parts if isinstance(part, str)) for parts in asked} - {()}
+        return {tuple(part for part in parts if isinstance(part, str)) for parts in asked} - {
+            (),
+            (stock_check.QUESTION,),
+        }
 
     write_lines(folder / "q.jsonl", [{"image": "0.png", "problem": "In <image>?", "answer": 1, "system": "Be brief."}])
     argv = flags(tiny("qwen"), "q.jsonl", "run", "--steps 1 --instruction Guess.")

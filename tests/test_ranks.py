@@ -244,7 +244,11 @@ def test_an_error_on_one_rank_ends_all_with_that_error(tiny, scene_file, tmp_pat
     argv = flags(tiny("qwen"), scene_file, tmp_path / "run", "--val-size 0")
     assert exit_codes(start_ranks(2, fail_on_rank_one, argv, log=tmp_path / "log")) == [1, 1]
     assert all("ZeroDivisionError" in (tmp_path / f"log-{rank}").read_text() for rank in (0, 1))
-    argv = flags(tiny("qwen"), write_lines(tmp_path / "bad.jsonl", [{"image": "x"}]), tmp_path / "other")
+    argv = flags(
+        tiny("qwen"),
+        write_lines(tmp_path / "bad.jsonl", [{"image": "x", "neg_image": "y", "neg_caption": "z"}]),
+        tmp_path / "other",
+    )
     assert exit_codes(start_ranks(2, train.main, argv, log=tmp_path / "log")) == [1, 1]
     assert all("bad.jsonl:1: missing caption" in (tmp_path / f"log-{rank}").read_text() for rank in (0, 1))
 

@@ -121,7 +121,7 @@ def test_training_validation_resuming_and_evaluation_run_with_a_gpus_defaults(ti
 def dry_run_two_wide_layers():
     text = random_models.decoder(8192, 32768, 2, 64, 8, vocab_size=150_000)
     config = random_models.make_config("qwen", text, random_models.QWEN_TOWER | {"depth": 1}, tied=False)
-    used = dry_run(("qwen", config), "--batch-size 8 --group-size 4 --max-new-tokens 3".split(), ranks=4)
+    used, _ = dry_run(("qwen", config), "--batch-size 8 --group-size 4 --max-new-tokens 3".split(), ranks=4)
     with torch.device("meta"):
         parameters = random_models.hf.AutoModelForImageTextToText.from_config(config).num_parameters()
     assert parameters > 4e9
@@ -133,3 +133,14 @@ def dry_run_two_wide_layers():
 
 def test_a_dry_run_holds_one_ranks_share_of_a_model_too_large_for_this_machine():
     run_ranks(1, dry_run_two_wide_layers)
+
+
+def compare_with_the_estimate(model, ranks, more):
+    used, estimate = dry_run(model, ["--max-new-tokens", "64", *more.split()], ranks, micro_batches=2)
+    peak = max(phase.peak for phase in used.values())
+    assert peak <= estimate <= 1.15 * peak
+
+
+@pytest.mark.parametrize("case", [("Qwen2.5-VL-3B", 1, "--lora-rank 16"), ("Qwen2.5-VL-7B", 8, "")], ids=str)
+def test_the_memory_estimate_is_just_above_the_live_bytes(case):
+    run_ranks(1, compare_with_the_estimate, *case)

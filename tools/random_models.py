@@ -64,7 +64,7 @@ PAPER: dict[str, tuple[str, dict[str, Any], dict[str, Any], bool]] = {  # family
     "InternVL3-2B": ("internvl", decoder(1536, 8960, 28, 12, 2, vocab_size=151674), INTERN_TOWER, False),
     "InternVL3-8B": ("internvl", decoder(3584, 18944, 28, 28, 4, vocab_size=151674), INTERN_TOWER, False),
 }
-TINY_TOWERS = {
+TINY_TOWERS: dict[str, dict[str, Any]] = {
     "qwen": {"depth": 2, "num_heads": 2},
     "qwen2": {"depth": 2, "num_heads": 2},
     "qwen3": {"depth": 3, "num_heads": 2, "deepstack_visual_indexes": [0, 1], "num_position_embeddings": 16},

@@ -9,6 +9,7 @@ that adds is copies of real lanes, whose results nobody reads.
 """
 
 import itertools
+import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -96,8 +97,7 @@ class Bundles:
         """Keep only these completions, and make room for `end` tokens of each. Returns their tokens."""
         self.lanes = [self.lanes[index] for index in kept]
         bundles, width = bundle(self.lanes)
-        entries = self.longest_prompt + end * width
-        shape = (round_up(len(bundles), steps=2), width, round_up(entries, steps=4, least=SPACING))
+        shape = cache_shape(len(bundles), width, self.longest_prompt, end)
         if shape != self.shape:
             self.lay_out(bundles, shape, t)
         self.lane_of = self.send(torch.tensor([lane.number for lane in self.lanes]))
@@ -185,6 +185,19 @@ def bundle(lanes: Sequence[Lane]) -> tuple[list[list[Lane]], int]:
     for group in groups:
         bundles += [group[start : start + width] for start in range(0, len(group), width)]
     return bundles, width
+
+
+def cache_shape(bundles: int, width: int, longest_prompt: int, tokens: int) -> tuple[int, int, int]:
+    """B, W and S, with room for this many tokens in each lane."""
+    entries = longest_prompt + tokens * width
+    return round_up(bundles, steps=2), width, round_up(entries, steps=4, least=SPACING)
+
+
+def most_entries(prompts: int, group_size: int, longest_prompt: int, tokens: int) -> int:
+    """B * S, if no completion stops early."""
+    width = min(WIDTH, round_up(group_size, steps=1))
+    count, _, entries = cache_shape(prompts * math.ceil(group_size / width), width, longest_prompt, tokens)
+    return count * entries
 
 
 def round_up(number: int, steps: int, least: int = 1) -> int:

@@ -18,6 +18,7 @@ from PIL import Image
 
 import helpers
 import learner
+import memory
 import mixer
 import policy
 import prepare
@@ -35,7 +36,9 @@ STOP = 2  # random_models' end of a turn
 
 
 def dry_run(model, flags=(), ranks=1, length=0, phases=("validation", "step"), micro_batches=None):
-    """A meter.Usage for "start" and for each phase. It takes over the process, so call it once.
+    """A meter.Usage for "start" and for each phase, and memory.estimate() less its allowance for the runtime.
+
+    It takes over the process, so call it once.
 
     `model` is a key of random_models.PAPER, or a family and a config. `flags` are train.py's. Completions stop after
     `length` tokens on average, or with 0 only at --max-new-tokens. `micro_batches` keeps only the longest so many.
@@ -55,8 +58,11 @@ def dry_run(model, flags=(), ranks=1, length=0, phases=("validation", "step"), m
         options = prepare.for_device(settings.parse(["--model", folder, "--steps", "10", *flags]), gpu)
         rows = write_triplets(Path(folder), max(8, options.batch_size * options.group_size // 2))
         used = {}
+        processor = policy.Processor(folder, options.max_pixels)
+        shape = prepare.shape_of(tasks.all_questions(rows), processor)
+        estimate = memory.estimate(shape, options, ranks, gpu.type, options.max_new_tokens) - memory.RUNTIME[gpu.type]
         with stand_in.measure() as used["start"]:
-            trained = train.Learner(options, policy.Processor(folder, options.max_pixels), gpu)
+            trained = train.Learner(options, processor, gpu)
         if "validation" in phases:  # one batch of the longest kind of question
             questions = [question for question in tasks.all_questions(rows) if len(question.images) == 2]
             with stand_in.measure() as used["validation"]:
@@ -65,7 +71,7 @@ def dry_run(model, flags=(), ranks=1, length=0, phases=("validation", "step"), m
             mix = mixer.first_mix(options.mixing, tasks.task_names(rows))
             with stand_in.measure() as used["step"]:
                 train.train_step(trained, options, 1, mix, tasks.Deck(rows, 0, options.mirror))
-    return used
+    return used, estimate
 
 
 class Shapes:
@@ -186,9 +192,11 @@ def main():
     parser.add_argument("flags", nargs="*", help="train.py's, after --")
     args = parser.parse_intermixed_args()
     phases = args.phase or ("validation", "step")
-    for phase, used in dry_run(args.model, args.flags, args.ranks, args.length, phases, args.micro_batches).items():
-        memory = f"peak {used.peak / 1e9:.1f} GB, then {used.live / 1e9:.1f} GB"
-        print(f"{phase}: {memory}; {used.launches.total()} launches, {used.waits.total()} waits")
+    usages, estimate = dry_run(args.model, args.flags, args.ranks, args.length, phases, args.micro_batches)
+    for phase, used in usages.items():
+        held = f"peak {used.peak / 1e9:.1f} GB, then {used.live / 1e9:.1f} GB"
+        print(f"{phase}: {held}; {used.launches.total()} launches, {used.waits.total()} waits")
+    print(f"estimated, for completions that never stop and without the runtime: {estimate / 1e9:.1f} GB")
 
 
 if __name__ == "__main__":
