@@ -53,7 +53,7 @@ def test_an_install_runs_the_main_job_and_adds_only_cr3(route, tiny, scene_file,
         models = ["--text-model=sentence-transformers/all-MiniLM-L6-v2", "--image-model=facebook/dinov2-small"]
         command([cr3, "filter", f"--source={scene_file}", "--sample=3", "--image-threshold=0", *models], cwd=tmp_path)
         assert len(lines(tmp_path / "data/triplets.jsonl")) == 3
-        command([cr3, "lesson", "--steps=1", "--format-warmup=1", "--val-size=2"], cwd=tmp_path)
+        command([cr3, "lesson", "--steps=1", "--format-warmup=1"], cwd=tmp_path)
         assert (tmp_path / "runs/lesson/report.html").exists()
 
 

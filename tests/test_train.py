@@ -4,7 +4,7 @@ import json
 import re
 import shutil
 import sys
-from dataclasses import fields
+from dataclasses import fields, replace
 
 import pytest
 import torch
@@ -323,6 +323,13 @@ def test_the_memory_check_names_what_would_fit():
     with pytest.raises(ValueError, match=r"will not fit. These would fit: --lora-rank 16 .* GPUs") as error:
         memory.check(shape, settings, 1, "cuda", 40e9)
     assert "--freeze-vision" not in str(error.value)
+
+    with pytest.raises(ValueError, match="will not fit.*--batch-size 32"):  # validation sends 256 prompts at once
+        memory.check(shape, replace(settings, batch_size=64), 8, "cuda", 40e9)
+    with pytest.raises(ValueError, match="will not fit"):  # LoRA cannot be offered with these flags
+        memory.check(shape, replace(settings, beta=0.1, format_warmup=5), 1, "cuda", 40e9)
+    sft, with_beta = (replace(settings, method="sft", beta=beta) for beta in (0, 0.1))
+    assert memory.estimate(shape, sft, 8, "cuda", 64) == memory.estimate(shape, with_beta, 8, "cuda", 64)
 
 
 def test_every_flag_gets_through_torchrun():

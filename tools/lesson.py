@@ -26,7 +26,7 @@ if TYPE_CHECKING:  # --help does not wait for torch
     from learner import Group
 
 SIZE = 140  # pixels a side, which are 25 image tokens
-DRAWINGS = 160
+DRAWINGS = {"questions.jsonl": 128, "held-out.jsonl": 32}
 COLOURS = ("red", "blue")
 BACKGROUNDS = {"dark": 70, "light": 185}
 PROMPTS = {
@@ -35,8 +35,8 @@ PROMPTS = {
 }
 INSTRUCTION = "Think first."  # short, since each word draws some of a random model's attention from the image
 RECIPE = (
-    "--freeze-vision --format-warmup 20 --warmup-lr 5e-3 --steps 40 --lr 1.5e-3 --beta 0.2"
-    " --batch-size 16 --group-size 8 --max-new-tokens 14 --val-size 64 --eval-every 10 --token-budget 4096"
+    "--freeze-vision --format-warmup 20 --warmup-lr 5e-3 --steps 50 --lr 1.5e-3 --beta 0.2"
+    " --batch-size 16 --group-size 8 --max-new-tokens 14 --eval-every 10 --token-budget 4096"
 )
 
 
@@ -57,14 +57,16 @@ def write_questions(folder: Path) -> None:
     """Two tasks of two answers each, so guessing scores 50%. The words of a question say nothing of its answer."""
     rng = random.Random(0)
     kinds = itertools.cycle(itertools.product(COLOURS, BACKGROUNDS))
-    lines = []
-    for number in range(DRAWINGS):
-        colour, background = next(kinds)
-        draw(colour, background, rng).save(folder / f"{number}.png")
-        for task, answer in (("shape", colour), ("background", background)):
-            row = {"images": [f"{number}.png"], "prompt": PROMPTS[task], "answer": answer, "task": task}
-            lines.append(json.dumps(row) + "\n")
-    (folder / "questions.jsonl").write_text("".join(lines))
+    numbers = itertools.count()
+    for name, count in DRAWINGS.items():
+        lines = []
+        for number in itertools.islice(numbers, count):
+            colour, background = next(kinds)
+            draw(colour, background, rng).save(folder / f"{number}.png")
+            for task, answer in (("shape", colour), ("background", background)):
+                row = {"images": [f"{number}.png"], "prompt": PROMPTS[task], "answer": answer, "task": task}
+                lines.append(json.dumps(row) + "\n")
+        (folder / name).write_text("".join(lines))
 
 
 def write_model(folder: Path) -> None:
@@ -133,7 +135,8 @@ def give_lesson(out: Path, flags: Sequence[str]) -> None:
         write_model(partial)
     with publishing.writing(drawings) as partial:
         write_questions(partial)
-    paths = ["--model", str(model), "--data", str(drawings / "questions.jsonl"), "--out", str(out)]
+    paths = ["--model", str(model), "--out", str(out)]
+    paths += ["--data", str(drawings / "questions.jsonl"), "--val-data", str(drawings / "held-out.jsonl")]
     train_and_show([*paths, "--instruction", INSTRUCTION, *RECIPE.split(), *flags])
 
 
@@ -141,7 +144,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter, allow_abbrev=False
     )
-    parser.add_argument("--seed", type=int, default=0, help="for the split, the order and sampling (default: 0)")
+    parser.add_argument("--seed", type=int, default=0, help="for the order of the questions, and sampling (default: 0)")
     parser.add_argument("--out", type=Path, default=Path("runs/lesson"), help="the run folder (default: runs/lesson)")
     args, train_flags = parser.parse_known_args(argv)
 
