@@ -13,12 +13,14 @@ from torch import Tensor
 from internals import kernels
 from internals.cache import Cache, prefill
 from internals.clock import Timings, timed
+from internals.fused_step import FusedStep
 from internals.gpu import graphs
 from internals.gpu.bundles import Bundles
 from internals.prompts import Prompt
 from policy import Policy
 
 MIN_STAGE = {"cpu": 1, "cuda": 16}  # tokens between looks at which completions have stopped: a look stalls a GPU
+LONG = 32  # from this token on, a CPU takes the fused step; shorter completions round as in release 0.1
 MOST_COMPILATIONS = 64  # a size becomes symbolic once it has changed, but each size of 1 is a case of its own
 
 Choose = Callable[[Tensor, Tensor | None], Tensor]  # rollout.choose
@@ -118,6 +120,8 @@ class Lanes:
         self.policy = policy
         self.step = compiled_step() if compile else decode_step
         hidden, self.cache = prefill(policy, prompts)
+        can_fuse = hidden.is_cpu and hidden.dtype == torch.float32 and not compile
+        self.fused_step = FusedStep(policy, self.cache) if can_fuse else None
         self.logp = policy.log_probs(hidden)  # [lanes, vocabulary]
         self.lane_of = torch.arange(len(prompts) * group_size, device=device) // group_size  # [n]
         starts = [[prompt.next_position] * len(prompt.positions) for prompt in prompts]
@@ -132,8 +136,11 @@ class Lanes:
         """Append token t [n], and update logp."""
         lane_token = torch.empty_like(self.prompt).scatter_(0, self.lane_of, token)
         position = self.first_position[:, self.prompt] + t
-        slot = torch.tensor([t], device=token.device)
-        self.logp = self.step(self.policy, self.cache, lane_token, position, slot)
+        if self.fused_step and t >= LONG:
+            self.logp = self.fused_step(lane_token, position, t)
+        else:
+            slot = torch.tensor([t], device=token.device)
+            self.logp = self.step(self.policy, self.cache, lane_token, position, slot)
 
     def start_stage(self, t: int, end: int, token: Tensor, kept: list[int]) -> Tensor:
         """Keep only these completions, and make room for `end` tokens of each. Returns their tokens."""

@@ -3,10 +3,12 @@
                  CPU                              GPU
 layers           stock, and cpu_linear.py         gpu/layers.py, gpu/tower.py
 packed attention attention.py: a call a text      gpu/attention.py: a call for all texts of like length
-decoding         decoding.Lanes                   gpu/bundles.py, gpu/graphs.py
+decoding         decoding.Lanes, fused_step.py    gpu/bundles.py, gpu/graphs.py
 a frozen tower   a picture a call                 all pictures in one call
 """
 
+import contextlib
+from collections.abc import Iterator
 from functools import partial
 from types import MethodType
 
@@ -27,12 +29,27 @@ def for_gpu(device: torch.device) -> bool:
 
 def install(model: nn.Module, device: torch.device) -> None:
     """On a GPU, give each module that we know a forward with fewer launches. Any other keeps its own."""
-    if not for_gpu(device):
-        return
-    for module in model.modules():
-        forward = FORWARDS.get(type(module).__name__)
-        if forward:
-            module.forward = MethodType(forward, module)
+    if for_gpu(device):
+        for module, forward in forwards_for(model).items():
+            module.forward = forward
+
+
+def forwards_for(model: nn.Module) -> dict[nn.Module, MethodType]:
+    known = [module for module in model.modules() if type(module).__name__ in FORWARDS]
+    return {module: MethodType(FORWARDS[type(module).__name__], module) for module in known}
+
+
+@contextlib.contextmanager
+def borrowed(forwards: dict[nn.Module, MethodType]) -> Iterator[None]:
+    """Inside, these modules have these forwards, unless one has been given its own."""
+    plain = [module for module in forwards if "forward" not in vars(module)]
+    for module in plain:
+        vars(module)["forward"] = forwards[module]
+    try:
+        yield
+    finally:
+        for module in plain:
+            del vars(module)["forward"]
 
 
 def packed_attention(layout: list[list[int]], device: torch.device) -> Attend:
