@@ -24,7 +24,7 @@ demo: $(VENV)/.cr3-run
 	@$(BIN)/python tools/report.py $(OUT)
 
 test: $(VENV)/.cr3-dev $(VENV)/.cr3-transformers-4
-	$(BIN)/python -m pytest
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses 2 --dist worksteal
 
 lint: $(VENV)/.cr3-dev
 	$(BIN)/ruff check .

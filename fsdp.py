@@ -3,8 +3,8 @@
 Each rank holds a shard of every parameter, of its gradient and of Adam's state, and takes a share of the questions.
 The algorithm needs only these calls, which do the obvious thing on one rank:
 
-    my_share(items)    this rank's part of a list that all ranks hold
-    gather(value)      a list of every rank's value
+    my_share(items)    this rank's part of a list that all ranks hold: 2 or 3 of 5 items on two ranks; maybe none
+    gather(value)      a list of every rank's value, in the order of the ranks
     total(number)      the sum over the ranks
 
 gather() and total() are collectives: every rank must make them, in the same order. So is each forward or backward pass

@@ -129,7 +129,7 @@ class Learner:
         self.optimizer.register_step_pre_hook(lambda *_: self.shared_tower.finish())  # if you call step() yourself
         self.losses: list[Tensor] = []  # since the last optimizer step, for the log
 
-        # Also public by these names.
+        # Older names, which programs may still use.
         self.weights = self.parameters
         self.encoded = self.shared_tower.outputs
 
@@ -185,7 +185,7 @@ class Learner:
     def step(
         self, batches: list[list[Sample]], loss_of: Callable[[int, Tensor], Tensor], lr: float
     ) -> dict[str, float]:
-        """A whole update in one call. `loss_of(i, logp)` is micro-batch i's part of the loss."""
+        """A whole update in one call; train.py spells it out instead. `loss_of(i, logp)` is micro-batch i's part of the loss."""
         for index, batch in enumerate(batches):
             self.backward(loss_of(index, self.logp(batch)))
         return self.optimizer_step(lr)
@@ -193,7 +193,10 @@ class Learner:
     # Around it
 
     def encode(self, prompts: Sequence[Prompt]) -> None:
-        """Only a speed-up: run a trained tower once a picture, for both the rollout and the next update."""
+        """Only a speed-up: run a trained tower once a picture, for both the rollout and the next update.
+
+        The outputs are kept until the next optimizer step or the next call. Other pictures are run when needed.
+        """
         if self.shares_tower:
             self.shared_tower.encode(prompts)
 

@@ -99,7 +99,7 @@ class Policy(nn.Module):
         attend = attend or kernels.packed_attention(sequence.layout, self.device)
         return self.decoder(embeddings[None], positions[:, None], attend)[0]
 
-    run_row = run_sequence  # also public by this name
+    run_row = run_sequence  # an older name, which programs may still use
 
     def decoder(self, embeddings: Tensor, positions: Tensor, attend: Attend) -> Tensor:
         """[B, L, D] and [axes, B, L] -> hidden states [B, L, D]. `attend` decides who sees whom."""

@@ -52,7 +52,8 @@ def plain_rollout(
 def choose(logp: Tensor, uniform: Tensor | None) -> Tensor:
     """For each of N distributions [N, vocabulary], the token that each of its random numbers [N, G] falls on.
 
-    The tokens' probabilities lie end to end along [0, 1), so a uniform number falls on each with its probability.
+    The tokens' probabilities lie end to end along [0, 1), so a uniform number falls on each with its probability. A
+    change here, such as top-p, changes which tokens are drawn, and not the log-probs that they are trained with.
 
     >>> choose(torch.tensor([[0.2, 0.5, 0.3]]).log(), torch.tensor([[0.1, 0.6, 0.8]]))
     tensor([[0, 1, 2]])
