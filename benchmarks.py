@@ -19,6 +19,7 @@ from internals.images import ImageFile
 from internals.own_questions import own_questions
 from internals.predictions import read_predictions, write_predictions  # noqa: F401
 from internals.records import read_records
+from internals.sugarcrepe_files import category_files, read_rows
 from internals.tables import Record, read_table
 from internals.vlmevalkit import TSV_FILES, vlmevalkit, vlmevalkit_item  # noqa: F401
 from scoring import YES_NO, Item
@@ -31,6 +32,8 @@ WHERE = {
     "cola": "github.com/arijitray1993/COLA. The folder holds COLA_multiobjects_matching_benchmark.json, "
     "and in images/ the files that its URLs name",
     "triplets": "filter_data.py or scenes.py. The folder holds triplets.jsonl and its images",
+    "sugarcrepe": "github.com/RAIVNLab/sugar-crepe. The folder holds its files in sugarcrepe/ or data/, "
+    "and COCO's val2017/ or one images/",
     "questions": "a file of your own, such as train.py's --val-data",
     "vsr": "github.com/cambridgeltl/visual-spatial-reasoning. The folder holds random/test.jsonl, "
     "and COCO's train2017/ and val2017/ or one images/",
@@ -158,6 +161,35 @@ def mmvp(path: Path) -> list[Item]:
     return items
 
 
+def sugarcrepe(path: Path) -> list[Item]:
+    """An image, its caption and a made-up one a row, and a file a category. Asked as vg-tcr, in both orders."""
+    files = category_files(path)
+    if not files:
+        raise FileNotFoundError(f"there is no sugarcrepe/*.json at {path}")
+    placed = []
+    for file in files:
+        category = file.stem.lower()
+        locate = image_finder(file, "images", "val2017")
+        rows = read_rows(file)
+        for number, (key, row) in enumerate(rows.items()):
+            unit = f"{category}-{key}"
+            source = f"{file}: row {key}"
+            triplet = Triplet(unit, locate(row["filename"]), row["caption"], b"", row["negative_caption"], source)
+            placed.append((number / len(rows), both_orders(triplet, category)))
+    placed.sort(key=lambda entry: entry[0])  # the categories interleave, so that --limit takes its share of each
+    return [item for _, pair in placed for item in pair]
+
+
+def both_orders(triplet: Triplet, category: str) -> list[Item]:
+    items = []
+    for swap in (False, True):
+        question = replace(make_question(triplet, "vg-tcr", swap), id=f"{triplet.id}-{int(swap)}")
+        captions = (triplet.neg_caption, triplet.caption) if swap else (triplet.caption, triplet.neg_caption)
+        groups = {"both_orders": "", "accuracy": question.id, category: ""}
+        items.append(Item(question, triplet.id, groups, dict(zip(question.choices, captions, strict=True))))
+    return items
+
+
 def vsr(path: Path) -> list[Item]:
     """An image and a caption a row, with the label 1 if they match. Asked as citm."""
     file = find(path, "random/test.jsonl", "test.jsonl")
@@ -199,6 +231,7 @@ LOADERS: dict[str, Callable[[Path], list[Item]]] = {
     "cola": cola,
     "triplets": triplets,
     "questions": own_questions,
+    "sugarcrepe": sugarcrepe,
     "vsr": vsr,
     "tallyqa": tallyqa,
 }

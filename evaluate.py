@@ -3,11 +3,13 @@
     python evaluate.py --model runs/demo/model --think --benchmark mmvp=data/MMVP
     torchrun --nproc-per-node 8 evaluate.py --model M --benchmark winoground=DIR --benchmark mme=MME.tsv
     python evaluate.py --score mme=predictions.tsv
+    python evaluate.py --model M --benchmark sugarcrepe=DIR --blind          # a control: the wrong images
 
 Replies are saved as they come: run the same command again to continue. docs/evaluation.md has the protocols.
 """
 
 import argparse
+import json
 import sys
 from collections.abc import Sequence
 from dataclasses import replace
@@ -18,7 +20,7 @@ from typing import TYPE_CHECKING, Any
 
 import benchmarks
 import scoring
-from internals import evaluation_folder
+from internals import controls, evaluation_folder
 from internals.benchmark_files import parse_shallow
 from internals.evaluation_folder import claim_folder, key, sample_digest, saved_replies, write_json  # noqa: F401
 from scoring import Item
@@ -29,6 +31,7 @@ if TYPE_CHECKING:
     from policy import Policy, Processor, Prompt
 
 Results = dict[str, dict[str, float]]  # benchmark -> metric -> value
+PROTOCOL = ("bare_word", "blind", "likelihood")  # the flags that a result notes, since they change what it means
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -53,6 +56,10 @@ def ask_model(args: argparse.Namespace, results: Results) -> None:
     loaded = {}
     for name, path in args.benchmark:
         loaded[name] = benchmarks.load(kind(name), path, args.limit)
+        if args.blind:
+            loaded[name] = controls.blinded(name, loaded[name])
+        if args.likelihood:
+            loaded[name] = controls.with_options(name, loaded[name])
 
     import transformers
 
@@ -73,14 +80,20 @@ def ask_model(args: argparse.Namespace, results: Results) -> None:
         policy = fsdp.for_inference(policy, device, args.fp32)
         check_against_stock(policy)  # every rank
         ask = partial(greedy_replies, policy, think=args.think, max_new_tokens=args.max_new_tokens)
+        if args.likelihood:
+            ask = partial(weighed_options, policy, think=args.think)
 
         for name, items in loaded.items():
             items = [replace(item, question=with_instruction(item.question, args.instruction)) for item in items]
             replies = collect_replies(ask, items, args.batch_size, args.out, title=name)
+            log_probs = []
+            if args.likelihood:
+                log_probs = list(map(json.loads, replies))
+                replies = list(map(controls.likeliest, log_probs))
             if fsdp.rank() == 0:
                 with evaluation_folder.predictions_file(args.out, name) as file:
-                    benchmarks.write_predictions(file, items, replies, args.bare_word)
-                report(args, results, name, items, replies)
+                    benchmarks.write_predictions(file, items, replies, args.bare_word, log_probs)
+                report(args, results, name, items, replies, log_probs)
 
 
 def greedy_replies(policy: "Policy", questions: Sequence[Question], think: bool, max_new_tokens: int) -> list[str]:
@@ -91,6 +104,25 @@ def greedy_replies(policy: "Policy", questions: Sequence[Question], think: bool,
         prompts.append(make_prompt(policy.processor, question, think, max_new_tokens))
     groups = rollout(policy, prompts, max_new_tokens)  # one completion each; greedy, since there are no seeds
     return [policy.text(completion.tokens) for [completion] in groups]
+
+
+def weighed_options(policy: "Policy", questions: Sequence[Question], think: bool) -> list[str]:
+    """For each question, the log-prob that its reply opens with each option, as JSON: saved replies are text."""
+    import torch
+
+    from train import THOUGHT
+
+    weighed = []
+    for question in questions:
+        texts = [f"{THOUGHT}<answer>{option}</answer>" if think else option for option in question.choices]
+        replies = [policy.processor.reply(text) for text in texts]
+        if not any(one != other and one.startswith(other) for one in texts for other in texts):  # as 10 does with 1
+            replies = [tokens[:-1] for tokens in replies]  # no stop token, so "A. a dog" counts for A
+        prompt = make_prompt(policy.processor, question, think, max(map(len, replies)))
+        with torch.inference_mode():
+            totals = policy([prompt] * len(replies), replies).sum(1)
+        weighed.append(json.dumps(dict(zip(question.choices, totals.tolist(), strict=True))))
+    return weighed
 
 
 def make_prompt(processor: "Processor", question: Question, think: bool, max_new_tokens: int) -> "Prompt":
@@ -105,15 +137,23 @@ def make_prompt(processor: "Processor", question: Question, think: bool, max_new
 
 
 def report(
-    args: argparse.Namespace, results: Results, name: str, items: Sequence[Item], replies: Sequence[str]
+    args: argparse.Namespace,
+    results: Results,
+    name: str,
+    items: Sequence[Item],
+    replies: Sequence[str],
+    log_probs: Sequence[controls.LogProbs] = (),
 ) -> None:
     """Print a benchmark's scores, and add them to the results and their file."""
     scores = scoring.score(kind(name), items, replies, args.bare_word)
+    if log_probs:
+        scores |= controls.ranking(kind(name), items, log_probs)
     print_scores(name, scores)
     if args.limit:
         scores["limit"] = args.limit
-    if args.bare_word:
-        scores["bare_word"] = 1
+    for flag in PROTOCOL:
+        if getattr(args, flag, False):
+            scores[flag] = 1
 
     file = args.out / "results.json" if args.out else None
     if file and file.exists():  # an earlier evaluation's
@@ -154,7 +194,7 @@ def table_3_average(results: Results) -> float | None:
         scores = results.get(benchmark)
         if not scores:
             return None
-        protocols.add((scores.get("limit"), scores.get("bare_word")))
+        protocols.add(tuple(scores.get(flag) for flag in ("limit", *PROTOCOL)))
     if len(protocols) > 1:
         return None
     return mean(results[benchmark][metric] for benchmark, metric in scoring.TABLE_3)
@@ -176,6 +216,8 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     only_scores = args.score and not args.model and not args.benchmark
     if not (only_asks or only_scores):
         parser.error("give --model with --benchmark, or else --score")
+    if args.score and (args.blind or args.likelihood):
+        parser.error("--blind and --likelihood change how a model is asked: give --model, and not --score")
     names = [name for name, _ in args.benchmark + args.score]
     if len(set(names)) < len(names):
         parser.error("a name is given twice: label them, as in triplets-raw=A and triplets-filtered=B")
@@ -184,7 +226,8 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     if args.max_new_tokens is None:
         args.max_new_tokens = 1024 if args.think else 128
     if args.model and not args.out:
-        args.out = default_folder(args.model, args.think)
+        suffix = "-blind" * args.blind + "-likelihood" * args.likelihood
+        args.out = Path(f"{default_folder(args.model, args.think)}{suffix}")
     return args
 
 
@@ -212,6 +255,8 @@ def make_parser() -> argparse.ArgumentParser:
     add("--think", action="store_true", help="ask for <think> and <answer> tags, as GRPO training does (default: off)")
     add("--instruction", metavar="TEXT", help="--think, with this text after each prompt (default: as trained)")
     add("--bare-word", action="store_true", help="accept only the bare option, as the authors do (default: off)")
+    add("--blind", action="store_true", help="a control: show each question another example's images (default: off)")
+    add("--likelihood", action="store_true", help="take the likeliest option, and rank each pair (default: off)")
     add("--limit", **count, help="the first N questions, and the rest of their groups (default: all)")
     add("--batch-size", **count, default=32, help="questions at a time on a rank (default: 32)")
     add("--max-new-tokens", **count, help="the longest reply (default: 1024 with --think, else 128)")

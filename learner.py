@@ -185,7 +185,7 @@ class Learner:
     def step(
         self, batches: list[list[Sample]], loss_of: Callable[[int, Tensor], Tensor], lr: float
     ) -> dict[str, float]:
-        """A whole update in one call; train.py spells it out instead. `loss_of(i, logp)` is micro-batch i's part of the loss."""
+        """What train.py spells out, in one call. `loss_of(i, logp)` is micro-batch i's part of the loss."""
         for index, batch in enumerate(batches):
             self.backward(loss_of(index, self.logp(batch)))
         return self.optimizer_step(lr)

@@ -24,6 +24,7 @@ HEADLINE = {  # the metric reported as "score"
     "winoground": "group",
     "cola": "group",
     "triplets": "group",
+    "sugarcrepe": "both_orders",
     "mmmu": "validation",
 }
 TABLE_3 = [  # the seven figures that the paper averages

@@ -9,7 +9,7 @@ from internals.benchmark_cells import tidy
 from internals.benchmark_files import refuse
 from scoring import Item
 
-GROUP_SIZES = {"mmvp": 2, "mme": 2, "winoground": 4, "cola": 4, "triplets": 4}
+GROUP_SIZES = {"mmvp": 2, "mme": 2, "sugarcrepe": 2, "winoground": 4, "cola": 4, "triplets": 4}
 ROTATION = 1_000_000  # how far apart the indices of an MMBench question's rotations are
 WHOLE_SPLIT = 1000  # MMBench's published splits have more questions than this
 

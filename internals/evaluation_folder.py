@@ -34,6 +34,8 @@ def claim_folder(args: argparse.Namespace, max_pixels: int, ranks: int = 1) -> N
         "max_pixels": max_pixels,
         "fp32": args.fp32 or None,  # None equals a missing entry
         "instruction": getattr(args, "instruction", None),
+        "blind": getattr(args, "blind", None) or None,
+        "likelihood": getattr(args, "likelihood", None) or None,
         "model": digests or args.model,  # a hub name has no files here
     }
     folder = Folder(args.out, "evaluate")

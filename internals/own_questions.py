@@ -8,7 +8,7 @@ from internals import data
 from scoring import Item
 from tasks import Question, all_questions
 
-TAKEN = ("accuracy", "questions", "unreadable", "limit", "bare_word")  # in results.json, as is score and its like
+TAKEN = ("accuracy", "questions", "unreadable", "limit", "bare_word", "blind", "likelihood")  # in results.json
 
 
 def own_questions(path: Path) -> list[Item]:
@@ -35,4 +35,4 @@ def metric_name(task: str) -> str:
     >>> metric_name("counting"), metric_name("score")
     ('counting', 'task score')
     """
-    return f"task {task}" if task in TAKEN or task.startswith(("score", "chose_")) else task
+    return f"task {task}" if task in TAKEN or task.startswith(("score", "chose_", "ranked")) else task

@@ -19,17 +19,21 @@ COLUMNS = ["index", "question", "answer", "prediction", "scoring", "read", "righ
 RULES = ("option", "number", "exact", "open", "text", "formula")
 
 
-def write_predictions(file: Path, items: Sequence[Item], replies: Sequence[str], bare_word: bool = False) -> None:
-    """A TSV file. `read` and `right` are for whoever opens it: scoring it again reads the replies afresh."""
+def write_predictions(
+    file: Path, items: Sequence[Item], replies: Sequence[str], bare_word: bool = False, log_probs: Sequence[Any] = ()
+) -> None:
+    """A TSV file. The columns from `read` on are for whoever opens it: scoring it again reads the replies afresh."""
     with open(file, "w", newline="", encoding="utf-8") as out:
         writer = csv.writer(out, delimiter="\t")
-        writer.writerow(COLUMNS)
-        for item, reply in zip(items, replies, strict=True):
+        writer.writerow([*COLUMNS, "log_probs"] if log_probs else COLUMNS)
+        for index, (item, reply) in enumerate(zip(items, replies, strict=True)):
             scoring = dict(vars(item))
             question = scoring.pop("question")
             read, right = judge(item, reply, bare_word)
             cells = [question.id, question.text, question.answer, reply, json.dumps(scoring)]
             cells += [read or "", "1" if right else "0"]
+            if log_probs:
+                cells.append(json.dumps(log_probs[index]))
             writer.writerow(map(as_text, cells))
 
 
