@@ -1,6 +1,6 @@
 """The real classes with random parameters, as ordinary model folders: for tests and benchmarks, with no download.
 
-python tools/random_models.py qwen /tmp/tiny-qwen
+python tools/random_models.py qwen runs/tiny-qwen
 """
 
 import argparse
