@@ -189,6 +189,18 @@ def test_the_commands_take_a_checkpoint_as_they_take_its_export(stopped, scene_f
     assert_is_the_export(tmp_path / "step/checkpoints/step-1", tmp_path / "step/model")  # a checkpoint on a checkpoint
 
 
+def test_a_checkpoint_keeps_its_instruction_and_refuses_other_base_weights(tiny, scene_file, tmp_path):
+    base = shutil.copytree(tiny("qwen"), tmp_path / "base")
+    step = str(
+        trained(base, scene_file, tmp_path / "run", "--freeze-vision --instruction Guess.") / "checkpoints/step-1"
+    )
+    assert Processor(step).instruction == Processor(str(tmp_path / "run/model")).instruction == "Guess."
+    load_policy(step, Processor(step))
+    shutil.copy(Path(tiny("qwen", spread=0.05)) / "model.safetensors", base)
+    with pytest.raises(OSError, match="the weights of .*base are not those that it was trained from"):
+        load_policy(step, Processor(step))
+
+
 def test_an_evaluation_does_not_reuse_the_replies_of_a_replaced_checkpoint(stopped, scene_file, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(stopped.parent, tmp_path / "copy"))
     argv = ["--model=runs/two/checkpoints/step-1", f"--benchmark=triplets={scene_file}", "--max-new-tokens=1"]
