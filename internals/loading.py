@@ -150,8 +150,14 @@ def blocks(model: nn.Module) -> list[nn.Module]:
 
 def recompute_blocks(model: Any, **options: Any) -> None:
     """Have each block of a model, or of its tower, keep only its input. The options are checkpoint()'s."""
+    logging.getLogger("transformers.modeling_utils").addFilter(is_not_about_the_hook)
     enable = getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable  # in 5.17
     enable({"use_reentrant": False, **options})
     model.disable_input_require_grads()  # a hook that only reentrant checkpoints need
     for block in blocks(model):
         block.training = True  # a block recomputes only in training mode; its children stay in eval mode
+
+
+def is_not_about_the_hook(record: logging.LogRecord) -> bool:
+    """transformers warns that it cannot put that hook on Qwen3-VL's tower, and so would seem to lose its gradient."""
+    return "does not expose input embeddings" not in record.getMessage()
