@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from internals import kernels
+from internals import feature_store, kernels
 from internals.prompts import Picture
 
 if TYPE_CHECKING:
@@ -17,10 +17,14 @@ if TYPE_CHECKING:
 def cached_features(policy: "Policy", pictures: Sequence[Picture], most_bytes: int) -> list[Tensor]:
     """One [image tokens, D] for each of these distinct pictures."""
     kept = policy.features
+    for picture in pictures:
+        if picture.digest not in kept and (stored := feature_store.load(policy, picture)) is not None:
+            kept[picture.digest] = stored
     missing = [picture for picture in pictures if picture.digest not in kept]
     for batch in tower_batches(missing, policy.device):
         for picture, features in zip(batch, policy.tower(batch), strict=True):
             kept[picture.digest] = features.clone()  # a view would keep its whole batch alive
+            feature_store.save(policy, picture, features)
     found = []
     for picture in pictures:
         kept.move_to_end(picture.digest)
