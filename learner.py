@@ -102,7 +102,7 @@ class Learner:
         self.policy = load_policy(settings.model, processor, freeze_vision, settings.recompute == "on")
         self.policy.temperature = settings.temperature
         if settings.lora_rank:
-            layers = self.policy.model.get_decoder().layers
+            layers = self.policy.model.get_decoder().layers[-settings.lora_layers :]  # 0 takes all
             lora.add_adapters(self.policy, layers, settings.lora_rank, settings.seed)
         # `with learner.sampler() as policy:` lends the policy whole, to sample from. Every rank must enter it.
         self.sampler = place(self.policy, device, dtype)

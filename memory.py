@@ -141,7 +141,8 @@ def load_of(shape: Shape, settings: Settings, ranks: int, completion_tokens: int
     tower_is_frozen = settings.freeze_vision or settings.lora_rank
     frozen_tower = shape.vision_weights if tower_is_frozen else 0
     rest = shape.weights - frozen_tower
-    adapters = shape.adapter_width * settings.lora_rank
+    adapted_share = trained_layers(shape, settings) / shape.text.num_hidden_layers
+    adapters = round(shape.adapter_width * adapted_share) * settings.lora_rank
     group_size = settings.group_size if settings.method == "grpo" else 1
     return Load(
         ranks=ranks,
@@ -155,6 +156,12 @@ def load_of(shape: Shape, settings: Settings, ranks: int, completion_tokens: int
         completion_tokens=completion_tokens,
         group_tokens=shape.prompt_tokens + group_size * completion_tokens,
     )
+
+
+def trained_layers(shape: Shape, settings: Settings) -> int:
+    """The decoder's last few, or all. The backward pass stops below them, so only they keep activations."""
+    layers = shape.text.num_hidden_layers
+    return min(settings.lora_layers or layers, layers)
 
 
 def resident_bytes(shape: Shape, settings: Settings, load: Load) -> float:
@@ -250,11 +257,11 @@ def kept_activations(shape: Shape, settings: Settings, load: Load) -> float:
     decoder_layer = tokens * layer_activations(text)
     tower_layer = patches * shape.tower_layer_activations
     if settings.recompute == "on":  # each block's input, and the inside of one block
-        decoder_inputs = tokens * text.num_hidden_layers * text.hidden_size
+        decoder_inputs = tokens * trained_layers(shape, settings) * text.hidden_size
         tower_inputs = patches * shape.tower_layers * shape.tower_width
         return decoder_inputs + tower_inputs + WITH_GRADIENTS * max(decoder_layer, tower_layer)
     tower_layers = shape.tower_layers if load.sharded else 2  # an unsharded tower always recomputes
-    return decoder_layer * text.num_hidden_layers + tower_layer * tower_layers
+    return decoder_layer * trained_layers(shape, settings) + tower_layer * tower_layers
 
 
 def micro_batch(shape: Shape, settings: Settings, load: Load) -> tuple[int, int]:

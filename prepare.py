@@ -57,7 +57,8 @@ def check_everything(settings: Settings, device: torch.device) -> Prepared:
         raise ValueError("--keep-best goes by validation, and no rows are held out: raise --val-size")
 
     one_pass = math.ceil(len(train_rows) / settings.rows_a_step)
-    settings = replace(settings, data=str(path), steps=settings.steps or one_pass, max_pixels=processor.max_pixels)
+    steps = one_pass if settings.steps is None else settings.steps
+    settings = replace(settings, data=str(path), steps=steps, max_pixels=processor.max_pixels)
     settings = for_device(settings, device)
     fingerprint = read.fingerprints["data_fingerprint"]
     fsdp.on_first_rank(lambda: run_folder.check_folder(settings, fingerprint))

@@ -74,11 +74,14 @@ class Settings:
     val_data: str | None = flag(None, "a file to validate on, in place of --val-size rows of --data", free=True)
     reward: str | None = flag(None, "FILE:FUNCTION, called as FUNCTION(completion, row) (default: Eq. 3)")
     instruction: str | None = flag(None, "follows each prompt (default: as --model was trained, else to think in tags)")
+    lora_layers: int = flag(0, "give adapters to only the decoder's last N layers, which saves time; 0 is all")
 
     def __post_init__(self) -> None:
         minimum = dict(MINIMUM)
         if self.method == "grpo":
             minimum["group_size"] = 2
+        if self.format_warmup:
+            minimum["steps"] = 0  # the warm-up alone
         for name, value in vars(self).items():
             least = minimum.get(name, 0)
             if isinstance(value, int | float) and not least <= value < math.inf:
@@ -89,6 +92,8 @@ class Settings:
             raise ValueError("--mirror makes pairs of questions: give an even --batch-size")
         if self.resume and self.overwrite:
             raise ValueError("give --resume or --overwrite, not both")
+        if self.lora_layers and not self.lora_rank:
+            raise ValueError("--lora-layers says where the adapters go: give --lora-rank too")
         if self.lora_rank and self.beta and self.format_warmup:
             raise ValueError("with --lora-rank the KL reference cannot be warmed up: drop --beta or --format-warmup")
         if self.method == "sft" and self.format_warmup:

@@ -109,6 +109,7 @@ def save_gradients(model, changes, file):
         ("qwen", {"beta": 0.1}),
         ("smolvlm", {"freeze_vision": True}),
         ("internvl", {"lora_rank": 2, "beta": 0.1, "recompute": "on"}),
+        ("qwen", {"lora_rank": 2, "lora_layers": 1, "recompute": "on"}),
     ],
 )
 def test_one_two_and_three_ranks_get_the_same_gradient(tiny, tmp_path, family, changes):

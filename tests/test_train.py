@@ -301,6 +301,23 @@ def test_lora_changes_only_the_decoders_matrices_by_its_rank(run, tiny):
     assert after.keys() == before.keys() and len(ranks) == 14 and set(ranks.values()) == {2}
 
 
+def test_lora_layers_changes_only_the_last_layers(run, tiny):
+    before, after = weights(tiny("qwen")), weights(run("--lora-rank 2 --lora-layers 1 --lr 1e-2") / "model")
+    changed = [name for name, w in before.items() if not torch.equal(w, after[name])]
+    assert len(changed) == 7 and all(".layers.1." in name for name in changed)
+    with pytest.raises(ValueError, match="give --lora-rank too"):
+        Settings("m", lora_layers=1)
+
+
+def test_zero_steps_export_the_warm_up_alone(run):
+    alone = run("--format-warmup 2 --warmup-lr 1e-2 --steps 0", "alone")
+    idle = run("--format-warmup 2 --warmup-lr 1e-2 --steps 1 --lr 0", "idle")
+    assert [line.get("phase", "validation") for line in history(alone)] == ["warmup", "warmup", "validation"]
+    torch.testing.assert_close(weights(alone / "model"), weights(idle / "model"), rtol=0, atol=0)
+    with pytest.raises(ValueError, match="--steps is 0"):
+        Settings("m", steps=0)
+
+
 def test_compiled_decoding_has_no_graph_break_and_gives_the_same_samples(tiny):
     from rollout import rollout
 
