@@ -10,7 +10,7 @@ DEMO := --model HuggingFaceTB/SmolVLM-256M-Instruct --max-pixels 65536 --freeze-
 # Has glibc reuse freed memory instead of handing it back, which saves the CPU a page fault for every 4 KB of activations.
 KEEP_MEMORY := MALLOC_MMAP_MAX_=0 MALLOC_TRIM_THRESHOLD_=2000000000
 
-.PHONY: lesson demo test lint
+.PHONY: lesson demo photos test lint
 
 lesson: OUT = runs/lesson
 lesson: $(VENV)/.cr3-run
@@ -22,6 +22,13 @@ demo: $(VENV)/.cr3-run
 	$(BIN)/python scenes.py $(OUT)/scenes --test 36
 	$(KEEP_MEMORY) $(BIN)/python train.py $(DEMO) --data $(OUT)/scenes/triplets.jsonl --seed $(SEED) --out $(OUT) --resume
 	@$(BIN)/python tools/report.py $(OUT)
+
+photos: OUT = runs/photos
+photos: $(VENV)/.cr3-run
+	@test -n "$(COCO)" || { echo "Give make photos COCO=DIR. The README says where to get COCO."; exit 2; }
+	@echo "Training and testing SmolVLM-500M on photos: one to two hours on 2 cores, after a 2 GB download."
+	@echo "Ctrl-C stops, and the same command continues."
+	$(KEEP_MEMORY) $(BIN)/python tools/photos.py "$(COCO)" --out "$(OUT)"
 
 test: $(VENV)/.cr3-dev $(VENV)/.cr3-transformers-4
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses 2 --dist worksteal

@@ -131,6 +131,8 @@ def make_files(args: argparse.Namespace) -> dict[str, str]:
     for name, photos in sides.items():
         pairs = near_pairs(photos, args.neighbours) if name == "triplets.jsonl" else separate_pairs(photos)
         rows = list(triplet_rows(pairs, args.seed, args.out))
+        if name == "val.jsonl":
+            rows = rows[: args.val_pairs]
         print(f"{name}: {len(rows)} triplets, from {len(photos)} photos")
         if rows:
             files[name] = "".join(json.dumps(row) + "\n" for row in rows)
@@ -158,10 +160,13 @@ def main(argv: Sequence[str] | None = None) -> None:
     add(
         "--neighbours", type=int, default=3, help="partners of each training photo, for the filter to sift (default: 3)"
     )
+    add("--val-pairs", type=int, metavar="N", help="the most validation pairs, which bounds its time (default: all)")
     add("--seed", type=int, default=0, help="for the split and the captions (default: 0)")
     args = parser.parse_args(argv)
     if not (args.val >= 0 and args.test >= 0 and args.val + args.test <= 1 and args.neighbours >= 1):
         parser.error("--val and --test are shares that sum to at most 1, and --neighbours is at least 1")
+    if args.val_pairs is not None and args.val_pairs < 1:
+        parser.error("--val-pairs is at least 1: for no validation, give --val 0")
     args.folder = args.folder.expanduser()
     args.out = args.out.expanduser()
     try:

@@ -7,7 +7,6 @@ Runs that differ only in --seed are shown as their mean and standard deviation.
 """
 
 import argparse
-import io
 import json
 import os
 import sys
@@ -16,37 +15,18 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 from internals import folders
-from internals.images import load_image
 from internals.reporting import curves, seeds
 from internals.reporting.charts import SHARES, embed, new_figure, time_chart, training_chart, validation_chart  # noqa: F401
 from internals.reporting.curves import CURVES, PHASES, Curve  # noqa: F401
 from internals.reporting.files import Record
-from internals.reporting.markup import image_tag, shortened, table, text
+from internals.reporting.markup import CLOSING, OPENING, STYLE, document, shortened, table, text, thumbnail  # noqa: F401
 from internals.reporting.runs import Run, read_run
 from internals.reporting.seeds import Experiment
-
-OPENING = (
-    '<!doctype html><html lang="en"><head>'
-    '<meta charset="utf-8">'
-    '<meta name="viewport" content="width=device-width">'
-    "<title>CR³ training report</title>"
-)
-CLOSING = "</body></html>\n"
-STYLE = """
-body { font: 15px/1.45 system-ui, sans-serif; max-width: 1100px; margin: 2em auto; padding: 0 1em; color: #222 }
-.chart { width: 100% } h2 { margin: 1.2em 0 .3em } table { border-collapse: collapse }
-td, th { padding: 2px 10px; text-align: left; vertical-align: top }
-.group { border: 1px solid #ddd; border-radius: 6px; padding: .2em 1em .8em; margin: 1em 0 }
-.group img { max-height: 160px; margin-right: 8px; border: 1px solid #ddd }
-.text { white-space: pre-wrap; overflow-wrap: anywhere; font-family: ui-monospace, monospace; font-size: 13px }
-.up { background: #e2f4e4 } .down { background: #fbe6e4 }
-"""
 
 
 def page(runs: Sequence[Run]) -> str:
     experiments = seeds.by_experiment(runs)
-    parts = ["<h1>CR³ training report</h1>"]
-    parts += map(show_summary, runs)
+    parts = list(map(show_summary, runs))
     parts += map(show_seeds, seeds.alike(runs))
     parts += [
         show_differences(experiments),
@@ -61,8 +41,7 @@ def page(runs: Sequence[Run]) -> str:
     for run in runs:
         parts.append(show_samples(run))
         parts.append(show_settings(run))
-    body = "".join(parts)
-    return f"{OPENING}<style>{STYLE}</style></head><body>{body}{CLOSING}"
+    return document("CR³ training report", "".join(parts))
 
 
 def show_summary(run: Run) -> str:
@@ -176,19 +155,6 @@ def show_group(group: Record) -> str:
 def show_answer(answer: object) -> str:
     accepted = answer if isinstance(answer, list) else [answer]
     return " <i>or</i> ".join(map(text, accepted))
-
-
-def thumbnail(path: str | None) -> str:
-    if not path or not isinstance(path, str):
-        return "<p>(an image that is embedded in the data file)</p>"
-    jpeg = io.BytesIO()
-    try:
-        image = load_image(Path(path))
-        image.thumbnail((320, 320))
-        image.save(jpeg, "JPEG", quality=88)
-    except Exception:  # each of Pillow's decoders has its own errors
-        return f"<p>(the image {text(shortened(path, 300))} is no longer there, or cannot be read)</p>"
-    return image_tag(jpeg, "jpeg", Path(path).name, "photo")
 
 
 def show_completion(completion: str, reward: float, advantage: float) -> str:

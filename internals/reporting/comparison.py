@@ -1,4 +1,4 @@
-"""Two evaluated runs side by side. Each folder holds evaluate.py's --out as eval/."""
+"""Two evaluated runs side by side. Each folder holds evaluate.py's --out as eval/, unless another is named."""
 
 from pathlib import Path
 
@@ -12,8 +12,8 @@ from internals.reporting.runs import is_figure
 Results = dict[str, dict[str, float]]  # benchmark -> metric -> value
 
 
-def results_of(folder: Path) -> Results:
-    file = folder / "eval/results.json"
+def results_of(folder: Path, evaluation: str = "eval") -> Results:
+    file = folder / evaluation / "results.json"
     if not file.exists():
         return {}
     results = read_object(file)
@@ -58,8 +58,8 @@ def parts_of(name: str) -> list[str]:
     return list(dict(scoring.TABLE_3)) if name == "table3" else [name]
 
 
-def is_bare_word(benchmark: str, folder: Path) -> bool:
-    return bool(results_of(folder).get(benchmark, {}).get("bare_word"))
+def is_bare_word(benchmark: str, folder: Path, evaluation: str = "eval") -> bool:
+    return bool(results_of(folder, evaluation).get(benchmark, {}).get("bare_word"))
 
 
 def questions_asked(benchmark: str, folder: Path) -> list[str]:
@@ -67,8 +67,8 @@ def questions_asked(benchmark: str, folder: Path) -> list[str]:
     return [item.question.text for item in items]
 
 
-def predictions_of(benchmark: str, folder: Path) -> tuple[list[scoring.Item], list[str]]:
-    return benchmarks.read_predictions(without_label(benchmark), folder / f"eval/{benchmark}.tsv")
+def predictions_of(benchmark: str, folder: Path, evaluation: str = "eval") -> tuple[list[scoring.Item], list[str]]:
+    return benchmarks.read_predictions(without_label(benchmark), folder / evaluation / f"{benchmark}.tsv")
 
 
 def without_label(benchmark: str) -> str:
@@ -84,10 +84,10 @@ def resampled_scores(name: str, folder: Path) -> np.ndarray:
     return np.mean(seven, 0)
 
 
-def resampled_metrics(benchmark: str, folder: Path) -> dict[str, np.ndarray]:
+def resampled_metrics(benchmark: str, folder: Path, evaluation: str = "eval") -> dict[str, np.ndarray]:
     """With the replies read as they were for results.json."""
-    items, replies = predictions_of(benchmark, folder)
-    bare_word = is_bare_word(benchmark, folder)
+    items, replies = predictions_of(benchmark, folder, evaluation)
+    bare_word = is_bare_word(benchmark, folder, evaluation)
     right = []
     for item, reply in zip(items, replies, strict=True):
         _, correct = scoring.judge(item, reply, bare_word)

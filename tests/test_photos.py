@@ -1,0 +1,115 @@
+"""tools/photos.py, with a tiny model, made-up photos and stand-ins for the filter's encoders."""
+
+import importlib
+import json
+from dataclasses import asdict
+from pathlib import Path
+
+import photos
+import pytest
+from test_coco import photo, write_images
+
+import benchmarks
+import evaluate
+import filter_data
+import settings
+from helpers import lines, write_lines
+from internals.reporting import photo_scores
+
+QUICK = {
+    "pairs": "--val 0.2 --val-pairs 2",
+    "training": "--lora-rank 2 --lora-layers 1 --mirror --max-new-tokens 2 --max-pixels 3136",
+    "warm-up": photos.RECIPE["warm-up"] + " --format-warmup 1",
+    "steps": "--batch-size 4 --group-size 2 --steps 1",
+    "evaluation": "--max-new-tokens 2 --max-pixels 3136",
+}
+
+
+@pytest.fixture
+def coco_folder(tmp_path):
+    write_images(tmp_path / "coco/images")
+    marked = [photo(n) | {"captions": [f"Photo <b>{n}."]} for n in range(60)]
+    write_lines(tmp_path / "coco/photos.jsonl", marked)
+    (tmp_path / "coco/sugarcrepe").mkdir()
+    rows = {n: {"filename": f"{n}.jpg", "caption": "A dog.", "negative_caption": "A bus."} for n in range(60)}
+    write_lines(tmp_path / "coco/sugarcrepe/replace_obj.json", [rows])
+    return tmp_path / "coco"
+
+
+@pytest.fixture
+def ran(monkeypatch):
+    """The scripts that were run, here in this process."""
+    scripts = []
+
+    def run(command, out):
+        scripts.append(Path(command[0]).stem)
+        importlib.import_module(scripts[-1]).main(list(map(str, command[1:])))
+
+    monkeypatch.setattr(photos, "run", run)
+    monkeypatch.setattr(photos, "RECIPE", photos.RECIPE | QUICK)
+    monkeypatch.setattr(photos, "LIMITS", {"triplets": 8, "sugarcrepe": 4})
+    monkeypatch.setattr(filter_data, "text_scores", lambda name, triplets: [0.8] * len(triplets))
+    monkeypatch.setattr(filter_data, "image_scores", lambda name, triplets, size: [0.8] * len(triplets))
+    return scripts
+
+
+def test_from_photos_to_the_report_and_again(tiny, coco_folder, ran, tmp_path):
+    out = tmp_path / "out"
+    argv = [str(coco_folder), f"--out={out}", f"--model={tiny('qwen')}"]
+    photos.main(argv)
+    assert ran.count("train") == 2 and ran.count("evaluate") == 11
+    assert len(lines(out / "pairs/val.jsonl")) == 2
+    page = (out / "report.html").read_text()
+    assert "Photo &lt;b&gt;" in page and "Photo <b>" not in page and page.count('class="photo"') == 4
+    assert "| cr3-seed-0, blind |" in (out / "results.md").read_text()
+
+    ran.clear()
+    photos.main(argv)
+    assert ran == ["coco", "filter_data"]
+
+    (out / "results.md").write_text("my notes")
+    with pytest.raises(SystemExit, match="has been changed since"):
+        photos.main(argv)
+    assert (out / "results.md").read_text() == "my notes"
+    with pytest.raises(SystemExit, match="differ in their model"):
+        photos.main([*argv, "--model=other"])
+    (coco_folder / "images/0.jpg").unlink()
+    with pytest.raises(SystemExit, match="differ in their photos"):
+        photos.main(argv)
+
+
+def test_each_control_differs_in_one_thing_and_nothing_trains_on_test_photos(tmp_path):
+    planned = photos.commands(photos.parse(["coco", f"--out={tmp_path}", "--controls"]))
+    trained = [settings.parse(list(map(str, command[1:]))) for command in planned if command[0] == "train.py"]
+    by_name = {Path(each.out).name: asdict(each) for each in trained}
+    assert len(by_name) == len(trained) == 10 and not any("test.jsonl" in str(each) for each in trained)
+    expected = {
+        "cr3-seed-2": {"seed"},
+        "sft-seed-0": {"method", "model"},
+        "uniform-seed-0": {"mixing", "val_data", "val_size"},
+        "unfiltered-seed-0": {"data"},
+    }
+    for name, flags in expected.items():
+        differing = {flag for flag, value in by_name[name].items() if value != by_name["cr3-seed-0"][flag]}
+        assert differing == flags | {"out"}
+
+
+def test_differences_are_paired_by_example_and_by_seed(scene_file, tmp_path):
+    items = benchmarks.load("triplets", scene_file, limit=40)
+
+    def scored(name, right_pairs):
+        out = tmp_path / name / "eval"
+        out.mkdir(parents=True)
+        replies = [item.question.answer if int(item.unit) < right_pairs else "" for item in items]
+        benchmarks.write_predictions(out / "triplets.tsv", items, replies)
+        evaluate.main([f"--score=triplets={out}/triplets.tsv", f"--out={out}"])
+        assert json.loads((out / "results.json").read_text())["triplets"]["score"] == 10 * right_pairs
+
+    scores = {"untrained": 0, "cr3-seed-0": 10, "cr3-seed-1": 6, "cr3-seed-2": 5, "uniform-seed-1": 6, "sft-seed-3": 1}
+    for name, right_pairs in scores.items():
+        scored(name, right_pairs)
+    _, differences = photo_scores.tables(photo_scores.find_runs(tmp_path, list(photos.SEEDS)))
+    cells = dict(differences.lines)
+    assert cells.keys() == {"untrained", "uniform"}  # no run has SFT's seed
+    assert cells["untrained"].startswith("+70.0 (") and cells["untrained"].endswith("3 seeds")
+    assert cells["uniform"] == "+0.0 (+0.0 to +0.0), 1 seed"  # unpaired, 6 of 10 would have a wide interval
