@@ -3,7 +3,7 @@
     python tools/photos.py DIR                          # what `make photos COCO=DIR` runs
     python tools/photos.py DIR --controls --mmvp DIR    # also more seeds, SFT, uniform mixing and unfiltered pairs
 
-Finished work is skipped and unfinished work resumes. docs/results.md gives the reasons for the recipe.
+Finished work is skipped and unfinished work resumes. docs/results.md says what the recipe reaches.
 """
 
 import argparse
