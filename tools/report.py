@@ -19,7 +19,7 @@ from internals.reporting import curves, seeds
 from internals.reporting.charts import SHARES, embed, new_figure, time_chart, training_chart, validation_chart  # noqa: F401
 from internals.reporting.curves import CURVES, PHASES, Curve  # noqa: F401
 from internals.reporting.files import Record
-from internals.reporting.markup import CLOSING, OPENING, STYLE, document, shortened, table, text, thumbnail  # noqa: F401
+from internals.reporting.markup import STYLE, document, image_tag, shortened, table, text, thumbnail  # noqa: F401
 from internals.reporting.runs import Run, read_run
 from internals.reporting.seeds import Experiment
 
