@@ -76,8 +76,9 @@ def ask_model(args: argparse.Namespace, results: Results) -> None:
         if args.think and args.instruction is None:
             args.instruction = processor.instruction
         fsdp.on_first_rank(lambda: claim_folder(args, processor.max_pixels, fsdp.world_size()))
-        policy = load_policy(args.model, processor, freeze_vision=True)
-        policy = fsdp.for_inference(policy, device, args.fp32)
+        bf16 = getattr(args, "bf16", False) or (fsdp.has_bf16(device) and not args.fp32)
+        policy = load_policy(args.model, processor, freeze_vision=True, merge=not bf16)
+        policy = fsdp.for_inference(policy, device, args.fp32, bf16)
         check_against_stock(policy)  # every rank
         ask = partial(greedy_replies, policy, think=args.think, max_new_tokens=args.max_new_tokens)
         if args.likelihood:
@@ -261,7 +262,9 @@ def make_parser() -> argparse.ArgumentParser:
     add("--batch-size", **count, default=32, help="questions at a time on a rank (default: 32)")
     add("--max-new-tokens", **count, help="the longest reply (default: 1024 with --think, else 128)")
     add("--max-pixels", **count, help="of an image (default: as trained, else 262144)")
-    add("--fp32", action="store_true", help="not bf16 on a GPU, which can round a LoRA run away (default: off)")
+    precision = parser.add_mutually_exclusive_group().add_argument
+    precision("--fp32", action="store_true", help="not bf16 on a GPU, which can round a run away (default: off)")
+    precision("--bf16", action="store_true", help="bf16 on a CPU too: faster if it has it (default: off)")
     return parser
 
 

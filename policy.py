@@ -164,6 +164,8 @@ class Policy(nn.Module):
         return set(self.parameters()) - text_parameters
 
 
-def load_policy(name: str, processor: Processor, freeze_vision: bool = False, recompute: bool = False) -> Policy:
-    """On the CPU and in the checkpoint's own precision. fsdp.place() casts and moves it."""
-    return Policy(loading.load_model(name), processor, freeze_vision, recompute)
+def load_policy(
+    name: str, processor: Processor, freeze_vision: bool = False, recompute: bool = False, merge: bool = True
+) -> Policy:
+    """On the CPU and in its files' own precision. fsdp.place() casts and moves it. `merge` is for LoRA checkpoints."""
+    return Policy(loading.load_model(name, merge), processor, freeze_vision, recompute)

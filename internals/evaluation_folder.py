@@ -33,6 +33,7 @@ def claim_folder(args: argparse.Namespace, max_pixels: int, ranks: int = 1) -> N
         "max_new_tokens": args.max_new_tokens,
         "max_pixels": max_pixels,
         "fp32": args.fp32 or None,  # None equals a missing entry
+        "bf16": getattr(args, "bf16", None) or None,
         "instruction": getattr(args, "instruction", None),
         "blind": getattr(args, "blind", None) or None,
         "likelihood": getattr(args, "likelihood", None) or None,

@@ -83,8 +83,11 @@ def unsupported_feature(decoder: Any) -> str | None:
     return None
 
 
-def load_model(name: str) -> Any:
-    """On the CPU and in its files' own precision, mapped from them. A run's checkpoint is read, by every rank."""
+def load_model(name: str, merge: bool = True) -> Any:
+    """On the CPU and in its files' own precision, mapped from them. A run's checkpoint is read, by every rank.
+
+    Without `merge`, that checkpoint's adapters stay apart from their layers: in bf16, W + BA rounds a small BA away.
+    """
     source = sources.resolve(name)
     config = load_config(name)
     try:
@@ -99,7 +102,7 @@ def load_model(name: str) -> Any:
     for checkpoint in source.checkpoints:
         from internals.trained import apply_checkpoint  # here, because checkpoint.py is built on this file
 
-        apply_checkpoint(model, checkpoint)
+        apply_checkpoint(model, checkpoint, merge or checkpoint != source.checkpoints[-1])
     return model
 
 

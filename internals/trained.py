@@ -15,8 +15,8 @@ PREFIX = "model."  # a checkpoint has the Policy's names
 
 
 @torch.no_grad()
-def apply_checkpoint(model: Any, folder: Path) -> None:
-    """Make the model what an export at that step would be: whole, in fp32, adapters merged. Every rank must call it."""
+def apply_checkpoint(model: Any, folder: Path, merge: bool = True) -> None:
+    """Make the model what an export at that step would be: whole and in fp32. Every rank must call it."""
     on_first_rank(lambda: check_starting_model(folder))
     parameters = {PREFIX + name: parameter.detach() for name, parameter in model.float().named_parameters()}
     state = {}
@@ -28,7 +28,10 @@ def apply_checkpoint(model: Any, folder: Path) -> None:
         else:
             raise OSError(f"{folder} was not trained from {model.name_or_path}, which has no {name} of {list(shape)}")
     checkpoint.load(folder, state)  # every rank
-    merge_adapters(parameters, state)
+    if merge:
+        merge_adapters(parameters, state)
+    else:
+        attach_adapters(model, state)
 
 
 def check_starting_model(folder: Path) -> None:
@@ -63,3 +66,13 @@ def merge_adapters(parameters: dict[str, Tensor], state: dict[str, Tensor]) -> N
         name = adapted_by(a)
         merged = lora.merge({name: parameters[name], a: state[a], b: state[b]})
         parameters[name].copy_(merged[name])
+
+
+def attach_adapters(model: Any, state: dict[str, Tensor]) -> None:
+    """As they were in training."""
+    for name in [name.removesuffix(".lora_a") for name in state if name.endswith(".lora_a")]:
+        path = name.removeprefix(PREFIX)
+        layer = lora.LoraLinear(model.get_submodule(path), len(state[f"{name}.lora_a"]), torch.Generator())
+        layer.lora_a.copy_(state[f"{name}.lora_a"])
+        layer.lora_b.copy_(state[f"{name}.lora_b"])
+        model.set_submodule(path, layer)

@@ -11,6 +11,7 @@ import pytest
 import torch
 import transformers
 from safetensors import safe_open
+from safetensors.torch import load_file
 
 import ask
 import checkpoint
@@ -187,6 +188,23 @@ def test_the_commands_take_a_checkpoint_as_they_take_its_export(stopped, scene_f
     assert_same_run(tmp_path / "step", tmp_path / "export")
     assert weights(tmp_path / "step/model").keys() == weights(stopped / "first/model").keys()
     assert_is_the_export(tmp_path / "step/checkpoints/step-1", tmp_path / "step/model")  # a checkpoint on a checkpoint
+
+
+def test_bf16_keeps_an_adapter_that_merging_would_round_away(stopped, scene_file, tmp_path, monkeypatch):
+    step = stopped / "two/checkpoints/step-2"
+    asked = []
+    monkeypatch.setattr(evaluate, "greedy_replies", lambda policy, questions, **_: asked.append(policy) or ["A"] * 4)
+    evaluate.main([f"--model={step}", f"--benchmark=triplets={scene_file}", "--limit=4", "--bf16", f"--out={tmp_path}"])
+    got = asked[0].model.state_dict()
+    base = load_policy(str(stopped.parent / "models/base"), Processor(str(step))).model.state_dict()
+    assert all(torch.equal(got[name], base[name].bfloat16()) for name in base)
+    adapters = load_file(stopped / "two/adapter/adapter_model.safetensors")
+    assert len(got) == len(base) + len(adapters)
+    for name, matrix in adapters.items():
+        ours = name.removeprefix("base_model.model.").replace("A.weight", "a").replace("B.weight", "b")
+        assert torch.equal(got[ours], matrix.bfloat16())
+    with pytest.raises(SystemExit, match="another bf16"):
+        evaluate.main([f"--model={step}", f"--benchmark=triplets={scene_file}", "--limit=4", f"--out={tmp_path}"])
 
 
 def test_a_checkpoint_keeps_its_instruction_and_refuses_other_base_weights(tiny, scene_file, tmp_path):
