@@ -18,9 +18,9 @@ from internals.reporting import photo_scores
 
 QUICK = {
     "pairs": "--val 0.2 --val-pairs 2",
-    "training": "--lora-rank 2 --lora-layers 1 --mirror --max-new-tokens 2 --max-pixels 3136",
+    "training": "--lora-rank 2 --lora-layers 1 --max-new-tokens 2 --max-pixels 3136",
     "warm-up": photos.RECIPE["warm-up"] + " --format-warmup 1",
-    "steps": "--batch-size 4 --group-size 2 --steps 1",
+    "steps": "--mirror --batch-size 4 --group-size 2 --steps 1",
     "evaluation": "--max-new-tokens 2 --max-pixels 3136",
 }
 
@@ -55,7 +55,7 @@ def ran(monkeypatch):
 
 def test_from_photos_to_the_report_and_again(tiny, coco_folder, ran, tmp_path):
     out = tmp_path / "out"
-    argv = [str(coco_folder), f"--out={out}", f"--model={tiny('qwen')}"]
+    argv = [str(coco_folder), f"--out={out}", f"--model={tiny('qwen')}", "--dtype=bf16"]
     photos.main(argv)
     assert ran.count("train") == 2 and ran.count("evaluate") == 11
     assert len(lines(out / "pairs/val.jsonl")) == 2
@@ -73,6 +73,8 @@ def test_from_photos_to_the_report_and_again(tiny, coco_folder, ran, tmp_path):
     assert (out / "results.md").read_text() == "my notes"
     with pytest.raises(SystemExit, match="differ in their model"):
         photos.main([*argv, "--model=other"])
+    with pytest.raises(SystemExit, match="differ in their dtype"):
+        photos.main([*argv, "--dtype=fp32"])
     (coco_folder / "images/0.jpg").unlink()
     with pytest.raises(SystemExit, match="differ in their photos"):
         photos.main(argv)
@@ -92,6 +94,15 @@ def test_each_control_differs_in_one_thing_and_nothing_trains_on_test_photos(tmp
     for name, flags in expected.items():
         differing = {flag for flag, value in by_name[name].items() if value != by_name["cr3-seed-0"][flag]}
         assert differing == flags | {"out"}
+
+
+@pytest.mark.parametrize("dtype", ["bf16", "fp32"])
+def test_a_run_is_scored_as_it_was_trained_with_its_adapters_apart(tmp_path, dtype):
+    *_, last = planned = list(photos.commands(photos.parse(["coco", f"--out={tmp_path}", f"--dtype={dtype}"])))
+    trained = settings.parse(list(map(str, [command for command in planned if command[0] == "train.py"][-1][1:])))
+    scored = evaluate.make_parser().parse_args(list(map(str, last[1:])))
+    assert scored.model == f"{trained.out}/checkpoints/step-{trained.steps}"
+    assert trained.dtype == dtype and getattr(scored, dtype)
 
 
 def test_differences_are_paired_by_example_and_by_seed(scene_file, tmp_path):

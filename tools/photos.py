@@ -15,9 +15,13 @@ import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+import torch
+
 ROOT = Path(__file__).resolve().parents[1]
 sys.path.insert(0, str(ROOT))
 import benchmarks
+import fsdp
+import settings
 from internals import feature_store, folders
 from internals.coco_files import read_photos
 from internals.reporting import photo_page, photo_scores
@@ -28,9 +32,9 @@ MODEL = "HuggingFaceTB/SmolVLM-500M-Instruct"
 RECIPE = {
     "pairs": "--val-pairs 32",
     "filter": "--sample 512 --text-threshold 0.4 --image-threshold 0.2",
-    "training": "--lora-rank 16 --lora-layers 20 --mirror --max-new-tokens 24",
-    "warm-up": "--batch-size 4 --format-warmup 10 --warmup-lr 1e-3 --steps 0 --val-size 0",
-    "steps": "--batch-size 8 --group-size 32 --temperature 0.8 --lr 4e-4 --steps 24 --eval-every 12",
+    "training": "--lora-rank 16 --lora-layers 20 --max-new-tokens 24",
+    "warm-up": "--batch-size 3 --format-warmup 30 --warmup-lr 1e-3 --steps 0 --val-size 0",
+    "steps": "--mirror --batch-size 12 --group-size 128 --lr 3e-4 --steps 32 --eval-every 16",
     "evaluation": "--max-new-tokens 24",
 }
 LIMITS = {"triplets": 400, "sugarcrepe": 200, "mmvp": 300}  # the most questions that a benchmark asks
@@ -61,7 +65,7 @@ def training(args: argparse.Namespace, variant: str, seed: int) -> Command:
     """A control differs from the main recipe in one thing. All but SFT, which uses no tags, share one warm-up."""
     data = args.out / ("pairs/triplets.jsonl" if variant == "unfiltered" else "hard")
     start = args.model if variant in (WARMED_UP, "sft") else args.out / WARMED_UP / "model"
-    command: Command = ["train.py", "--model", start, "--data", data, *flags("training")]
+    command: Command = ["train.py", "--model", start, "--data", data, "--dtype", args.dtype, *flags("training")]
     if variant == WARMED_UP:
         return command + flags("warm-up")
     command += [*flags("steps"), "--seed", str(seed)]
@@ -84,13 +88,28 @@ def evaluations(args: argparse.Namespace, variant: str, folder: Path) -> Iterato
         paths["mmvp"] = args.mmvp
         wanted.append((REPLIES, "mmvp"))
 
-    model = args.model if variant == UNTRAINED else folder / "model"
     think = [] if variant in (UNTRAINED, "sft") else ["--think"]
     for evaluation, name in wanted:
         if name not in results_of(folder, evaluation):
-            command: Command = ["evaluate.py", "--model", model, *think, *EVALUATIONS[evaluation], *flags("evaluation")]
+            command: Command = ["evaluate.py", "--model", model_of(args, variant, folder), f"--{args.dtype}"]
+            command += [*think, *EVALUATIONS[evaluation], *flags("evaluation")]
             command += ["--benchmark", f"{name}={paths[name]}", "--limit", str(LIMITS[name])]
             yield [*command, "--out", folder / evaluation]
+
+
+def model_of(args: argparse.Namespace, variant: str, folder: Path) -> str | Path:
+    if variant == UNTRAINED:
+        return args.model
+    if variant == WARMED_UP:  # exactly what GRPO starts from
+        return folder / "model"
+    last_step = settings.parse(["--model", args.model, *RECIPE["steps"].split()]).last_step
+    return folder / f"checkpoints/step-{last_step}"  # its adapters stay apart, so bf16 does not round them away
+
+
+def fastest_dtype() -> str:
+    if torch.cuda.is_available():
+        return "bf16" if fsdp.has_bf16(torch.device("cuda")) else "fp32"
+    return "bf16" if torch.cpu._is_avx512_bf16_supported() else "fp32"
 
 
 def flags(stage: str) -> Command:
@@ -109,8 +128,9 @@ def check_folder(folder: folders.Folder, args: argparse.Namespace) -> None:
     """Finished work is reused, so it must come from the same photos, model and recipe."""
     described = [(photo.file.name, photo.captions, photo.areas) for photo in read_photos(args.folder)]
     now = {"photos": hashlib.sha256(repr(described).encode()).hexdigest(), "model": args.model, "recipe": RECIPE}
+    now["dtype"] = args.dtype
     was = folder.read().get("made_from", now)
-    changed = [name for name in now if was[name] != now[name]]
+    changed = [name for name in now if was.get(name) != now[name]]
     has_work = any(args.out.glob("*/model")) or any(args.out.glob("*/eval/results.json"))
     if changed and has_work:
         raise ValueError(f"{args.out} holds runs that differ in their {' and '.join(changed)}: choose another --out")
@@ -137,6 +157,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     add("folder", type=path, metavar="DIR", help="COCO's photos and annotations, and perhaps sugarcrepe/")
     add("--out", type=path, default=Path("runs/photos"), help="the folder for everything (default: runs/photos)")
     add("--model", type=os.path.expanduser, default=MODEL, help=f"the model to train (default: {MODEL})")
+    add("--dtype", choices=["bf16", "fp32"], default=fastest_dtype(), help="(default: bf16 if the hardware has it)")
     add("--controls", action="store_true", help="also run more seeds, and the paper's comparisons (default: off)")
     add("--mmvp", type=path, metavar="DIR", help="also score every model on MMVP")
     add("--report-only", action="store_true", help="report on what has finished, and run nothing (default: off)")
