@@ -71,7 +71,7 @@ def training(args: argparse.Namespace, variant: str, seed: int) -> Command:
     command += [*flags("steps"), "--seed", str(seed)]
     if variant == "sft":
         command += ["--method", "sft"]
-    if variant == "uniform":  # it needs no validation
+    if variant == "uniform":  # it needs no validation; without --val-data, a seed deals the rows in another order
         return [*command, "--mixing", "uniform", "--val-size", "0"]
     return [*command, "--val-data", args.out / "pairs/val.jsonl"]
 
