@@ -76,7 +76,7 @@ def ask_model(args: argparse.Namespace, results: Results) -> None:
         if args.think and args.instruction is None:
             args.instruction = processor.instruction
         fsdp.on_first_rank(lambda: claim_folder(args, processor.max_pixels, fsdp.world_size()))
-        bf16 = getattr(args, "bf16", False) or (fsdp.has_bf16(device) and not args.fp32)
+        bf16 = fsdp.infers_in_bf16(device, args.fp32, getattr(args, "bf16", False))
         policy = load_policy(args.model, processor, freeze_vision=True, merge=not bf16)
         policy = fsdp.for_inference(policy, device, args.fp32, bf16)
         check_against_stock(policy)  # every rank

@@ -117,9 +117,14 @@ def has_bf16(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
 
 
+def infers_in_bf16(device: torch.device, fp32: bool, bf16: bool) -> bool:
+    """If the GPU has it, unless told otherwise."""
+    return bf16 or (has_bf16(device) and not fp32)
+
+
 def for_inference(model: Model, device: torch.device, fp32: bool = False, bf16: bool = False) -> Model:
-    """Frozen, whole on each rank, and in bf16 if the GPU has it, unless told otherwise."""
-    dtype = torch.bfloat16 if bf16 or (has_bf16(device) and not fp32) else torch.float32
+    """Frozen, whole on each rank, and in bf16 or fp32."""
+    dtype = torch.bfloat16 if infers_in_bf16(device, fp32, bf16) else torch.float32
     kernels.install(model, device)
     cast(model.requires_grad_(False), device, dtype)
     return model
