@@ -101,7 +101,9 @@ def load_model(model: str, processor: "Processor") -> "Policy":
     from policy import load_policy
 
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    policy = fsdp.for_inference(load_policy(model, processor), device)
+    bf16 = fsdp.infers_in_bf16(device, fp32=False, bf16=False)
+    policy = load_policy(model, processor, merge=not bf16)
+    policy = fsdp.for_inference(policy, device)
     check_against_stock(policy)
     return policy
 

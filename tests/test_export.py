@@ -16,6 +16,7 @@ from safetensors.torch import load_file
 import ask
 import checkpoint
 import evaluate
+import fsdp
 import train
 from helpers import ON_CPU, ROOT, assert_same_run, flags, run_ranks, train_with_random_reward, weights
 from oracle import noise, stock_inputs, stock_model
@@ -205,6 +206,15 @@ def test_bf16_keeps_an_adapter_that_merging_would_round_away(stopped, scene_file
         assert torch.equal(got[ours], matrix.bfloat16())
     with pytest.raises(SystemExit, match="another bf16"):
         evaluate.main([f"--model={step}", f"--benchmark=triplets={scene_file}", "--limit=4", f"--out={tmp_path}"])
+
+
+@pytest.mark.parametrize("has_bf16", [True, False])
+def test_ask_keeps_adapters_apart_just_where_it_computes_in_bf16(stopped, has_bf16, monkeypatch):
+    step = str(stopped / "two/checkpoints/step-2")
+    monkeypatch.setattr(fsdp, "has_bf16", lambda device: has_bf16)
+    got = ask.load_model(step, Processor(step)).model.state_dict()
+    adapters = load_file(stopped / "two/adapter/adapter_model.safetensors")
+    assert sum("lora_" in name for name in got) == (len(adapters) if has_bf16 else 0)
 
 
 def test_a_checkpoint_keeps_its_instruction_and_refuses_other_base_weights(tiny, scene_file, tmp_path):
