@@ -56,6 +56,8 @@ def join_shards(tensor: Tensor) -> Tensor:
         return tensor
     if not tensor.is_cpu or not tensor.placements[0].is_shard(0):
         return tensor.full_tensor()
+    if world_size() == 1:  # gloo would start OpenMP threads of its own, after which ours sleep between all kernels
+        return tensor.to_local()
     # On gloo, full_tensor() is a coalesced all-gather, after which two of its threads can free one string twice.
     mine = tensor.to_local()
     longest = math.ceil(len(tensor) / world_size())

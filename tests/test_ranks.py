@@ -65,6 +65,21 @@ def test_shards_are_joined_without_the_collective_that_corrupts_gloos_heap():
     run_ranks(3, gather_uneven_shards)
 
 
+def sample_on_one_rank(model):
+    with fsdp.ranks() as device:
+        learner = Learner(Settings(model, dtype="bf16", lora_rank=2), Processor(model, 16384), device)
+        with torch.profiler.profile() as profile, learner.sampler() as sampler:
+            for lent, own in zip(sampler.parameters(), learner.policy.parameters(), strict=True):
+                assert (lent is own) != own.requires_grad
+                if own.requires_grad:
+                    assert torch.equal(lent, own.to_local().bfloat16())
+        assert not [event.name for event in profile.events() if "c10d" in event.name]
+
+
+def test_one_cpu_rank_lends_its_frozen_weights_and_makes_no_collective(tiny):
+    run_ranks(1, sample_on_one_rank, tiny("qwen"))
+
+
 def save_gradients(model, changes, file):
     with fsdp.ranks() as device:
         settings, found = Settings(model, token_budget=64, **changes), {}
