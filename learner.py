@@ -255,7 +255,8 @@ def adam(parameters: list[nn.Parameter], lr: float) -> torch.optim.AdamW:
 def place(policy: Policy, device: torch.device, dtype: torch.dtype) -> Callable[[], AbstractContextManager[Policy]]:
     """A frozen tower stays whole on each rank: its cache makes ranks call it unequally often."""
     replicated = policy.vision_parameters() if policy.frozen_vision else set()
-    if fsdp.world_size() == 1 and device.type == "cpu":  # FSDP would only copy frozen weights to and fro
+    has_adapters = any(isinstance(module, lora.LoraLinear) for module in policy.modules())
+    if has_adapters and fsdp.world_size() == 1 and device.type == "cpu":  # FSDP would only copy the base to and fro
         replicated |= {parameter for parameter in policy.parameters() if not parameter.requires_grad}
     shared = [policy.processor, policy.features]
     return fsdp.place(policy, policy.blocks(), device, dtype, replicated, shared)

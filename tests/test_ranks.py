@@ -80,6 +80,19 @@ def test_one_cpu_rank_lends_its_frozen_weights_and_makes_no_collective(tiny):
     run_ranks(1, sample_on_one_rank, tiny("qwen"))
 
 
+def end_the_warmup_in_bf16(model):
+    with fsdp.ranks() as device:
+        learner = Learner(Settings(model, dtype="bf16", beta=0.1, format_warmup=1), Processor(model, 16384), device)
+        trained = learner.policy.model.lm_head.weight
+        trained.detach().add_(1.0)
+        learner.end_warmup()
+        assert torch.equal(fsdp.whole(learner.reference.model.lm_head.weight), fsdp.whole(trained).bfloat16())
+
+
+def test_on_one_rank_the_reference_takes_the_warmed_up_weights(tiny):
+    run_ranks(1, end_the_warmup_in_bf16, tiny("qwen"))
+
+
 def save_gradients(model, changes, file):
     with fsdp.ranks() as device:
         settings, found = Settings(model, token_budget=64, **changes), {}
