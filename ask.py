@@ -7,34 +7,33 @@ they match (citm). --prompt asks anything else. The question and the reply must 
 """
 
 import argparse
+import contextlib
+import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import rewards
-from tasks import Question, Triplet, make_question, with_instruction
-
-# Whatever needs torch is imported where it is used, so that --help and a wrong path need not wait for it.
-if TYPE_CHECKING:
-    from policy import Policy, Processor, Prompt
+from cr3.data.images import load_image
+from cr3.errors import UserError, reported
+from cr3.folders import user_path
+from tasks import Question, Triplet, make_question
 
 TASK_FOR = {(2, 1): "tg-vcr", (1, 2): "vg-tcr", (1, 1): "citm"}  # by the numbers of images and captions
 MAX_CHARACTERS = 1_000_000  # a longer question is refused without being encoded
 
 
+@reported()
 def main(argv: Sequence[str] | None = None) -> None:
     parser = make_parser()
     args = parser.parse_args(argv)
     question = question_for(args.image, args.caption, args.prompt)
     if question is None:
         parser.error("give one image with one or two captions, two images with one caption, or images with --prompt")
-    try:
-        check_text(question.text)
-        question.content(think=True)  # refuses a bad image before the model loads
-        reply = greedy_reply(args.model, question, max(1, args.max_new_tokens))
-    except (ValueError, OSError) as error:
-        sys.exit(f"error: {error}")
+    check_text(question.text)
+    for image in question.images:  # refuses a bad one before the model loads
+        load_image(image)
+    reply = greedy_reply(args.model, question, max(1, args.max_new_tokens))
 
     print_question(question)
     print(f"\n{reply}")
@@ -59,53 +58,32 @@ def question_for(images: Sequence[Path], captions: Sequence[str], prompt: str | 
 
 def check_text(text: str) -> None:
     if len(text) > MAX_CHARACTERS:
-        raise ValueError(f"the question is too long: {len(text):,} characters, and the limit is {MAX_CHARACTERS:,}")
+        raise UserError(f"the question is too long: {len(text):,} characters, and the limit is {MAX_CHARACTERS:,}")
     try:
         text.encode()
     except UnicodeEncodeError as error:
-        raise ValueError(f"character {error.start + 1} of the question is not UTF-8: type it again") from error
+        raise UserError(f"character {error.start + 1} of the question is not UTF-8: type it again") from error
 
 
 def greedy_reply(model: str, question: Question, max_new_tokens: int) -> str:
-    import transformers
-
-    from internals.driver import has_gpu
-    from policy import Processor
+    from cr3 import launch  # here, so that --help and a wrong path need not wait for torch
+    from cr3.fast.choice import load_for_inference
+    from cr3.model.prompts import Processor
     from rollout import rollout
 
-    has_gpu()  # raises if its driver is too old
-    transformers.logging.disable_progress_bar()
+    device = launch.choose_device()
     processor = Processor(model)
-    question = with_instruction(question, processor.instruction)
-    prompt = processor.prompt(question.content(think=True))
-    room = room_to_reply(processor, prompt)  # before the model is loaded
-    policy = load_model(model, processor)
-    [[completion]] = rollout(policy, [prompt], min(max_new_tokens, room))
-    return policy.text(completion.tokens).strip()
-
-
-def room_to_reply(processor: "Processor", prompt: "Prompt") -> int:
-    if len(prompt) >= processor.context:
-        raise ValueError(
+    prompt = processor.prompt(question.content("" if processor.thinks is False else processor.instruction))
+    room = processor.context - len(prompt)
+    if room < 1:  # before the model is loaded
+        raise UserError(
             f"the question is too long: {len(prompt)} tokens, and the model's context holds {processor.context} with "
             "the reply. Shorten the prompt, or give fewer images"
         )
-    return processor.context - len(prompt)
-
-
-def load_model(model: str, processor: "Processor") -> "Policy":
-    import torch
-
-    import fsdp
-    from internals.stock_check import check_against_stock
-    from policy import load_policy
-
-    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    bf16 = fsdp.infers_in_bf16(device, fp32=False, bf16=False)
-    policy = load_policy(model, processor, merge=not bf16)
-    policy = fsdp.for_inference(policy, device)
-    check_against_stock(policy)
-    return policy
+    with contextlib.redirect_stdout(sys.stderr):
+        policy = load_for_inference(processor, device, launch.choose_dtype(device))
+    [[completion]] = rollout(policy, [prompt], min(max_new_tokens, room))
+    return completion.text.strip()
 
 
 def print_question(question: Question) -> None:
@@ -128,8 +106,8 @@ def print_answer(answer: str, choices: Sequence[str], offered: Sequence[str | Pa
 def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     add = parser.add_argument
-    add("--model", required=True, help="hub name, folder, or RUN/checkpoints/step-N")
-    add("--image", type=Path, action="append", default=[], help="an image file; may be repeated")
+    add("--model", type=os.path.expanduser, required=True, help="hub name, folder, or RUN/checkpoints/step-N")
+    add("--image", type=user_path, action="append", default=[], help="an image file; may be repeated")
     add("--caption", action="append", default=[], help="a caption; may be repeated")
     add("--prompt", help="a question of your own, in place of captions")
     add("--max-new-tokens", type=int, default=1024, help="the longest reply (default: 1024)")

@@ -7,21 +7,21 @@ Scores are kept in OUT/scores, so the same command resumes, and a new threshold 
 """
 
 import argparse
-import sys
 from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from internals.filtering import progress, results, sampling, turns
-from internals.filtering.args import announce, draw, scores_file
-from internals.filtering.decoding import score_in_batches
-from internals.filtering.encoders import encoder
-from internals.filtering.progress import EXAMPLES, OUTCOMES, Record  # noqa: F401
-from internals.filtering.ranks import RANK, RANKS, gather, store  # noqa: F401
-from internals.filtering.sampling import sample_of  # noqa: F401
-from internals.filtering.saving import FORMAT_VERSION, claim_out, write  # noqa: F401
-from shards import Entry, Shard, find_shards
+from cr3.data.records import Record
+from cr3.errors import reported
+from cr3.filtering import progress, results, sampling, turns
+from cr3.filtering.decoding import score_in_batches
+from cr3.filtering.encoders import encoder
+from cr3.filtering.figure import save_figure
+from cr3.filtering.ranks import RANK
+from cr3.filtering.saving import claim_out, scores_name
+from cr3.filtering.shards import Entry, Shard, find_shards
+from cr3.folders import user_path
 from tasks import Triplet
 
 if TYPE_CHECKING:  # --help does not wait for torch
@@ -117,15 +117,22 @@ def summarise(used: Sequence[tuple[Shard, int]], args: argparse.Namespace) -> No
     sample = sampling.read_sample(used, args.seed, partial(scores_file, args=args))
     summary = results.tally(sample, partial(outcome, args=args))
     results.save(summary, args.out, settings=vars(args))
-    draw(summary.scores, summary.examples, args)
+    thresholds = {"text": args.text_threshold, "image": args.image_threshold}
+    save_figure(summary.scores, thresholds, summary.examples, args.out)
     results.show(summary, args.out)
+
+
+def scores_file(shard: Shard, args: argparse.Namespace) -> Path:
+    name = scores_name(shard, args.text_model, args.image_model)
+    return args.out / "scores" / name
 
 
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
 
     def add(name: str, default: Any, help: str) -> None:
-        parser.add_argument(name, type=type(default), default=default, help=f"{help} (default: {default})")
+        kind = user_path if isinstance(default, Path) else type(default)
+        parser.add_argument(name, type=kind, default=default, help=f"{help} (default: {default})")
 
     add("--source", "TripletCLIP/TripletCLIP-High-Quality", "hub data set, tar, folder of shards, JSON or JSONL")
     add("--out", Path("data"), "folder for triplets.jsonl, images/, scores/ and filter.png")
@@ -136,7 +143,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--text-model", "sentence-transformers/all-mpnet-base-v2", "the paper does not say which SBERT")
     add("--image-model", "facebook/dinov2-base", "nor which DINOv2")
     add("--batch-size", 16, "pairs of images at a time")
-    parser.add_argument("--images", type=Path, help="what a list's image paths start from (default: its own folder)")
+    parser.add_argument("--images", type=user_path, help="what a list's image paths start from (default: its folder)")
     parser.add_argument("--keep-downloads", action="store_true", help="leave shards in the hub's cache (default: off)")
     args = parser.parse_args(argv)
 
@@ -148,21 +155,17 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     return args
 
 
+@reported()
 def main(argv: Sequence[str] | None = None) -> None:
     args = parse(argv)
-    try:
-        shards = find_shards(args.source, args.images, args.keep_downloads)
-        order = sampling.random_order(shards, args.seed)
-        with claim_out(args.out, args.source, shards):
-            if RANK == 0:
-                announce(order, args)
-            used = list(filter_all(order, args))
-            if RANK == 0:
-                summarise(sampling.source_order(used, shards), args)
-    except (ValueError, OSError) as error:
-        sys.exit(f"error: {error}")
-    except KeyboardInterrupt:
-        sys.exit("stopped: run the same command to continue")
+    shards = find_shards(args.source, args.images, args.keep_downloads)
+    order = sampling.random_order(shards, args.seed)
+    with claim_out(args.out, args.source, shards):
+        if RANK == 0:
+            sampling.print_plan(order, args.sample, args.seed, args.keep_downloads)
+        used = list(filter_all(order, args))
+        if RANK == 0:
+            summarise(sampling.source_order(used, shards), args)
 
 
 if __name__ == "__main__":

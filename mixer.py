@@ -3,6 +3,9 @@
 import math
 import random
 from collections.abc import Mapping, Sequence
+from statistics import mean
+
+from cr3.errors import UserError
 
 
 def task_proportions(scores: Mapping[str, float], alpha: float = 0.1) -> dict[str, float]:
@@ -17,6 +20,13 @@ def task_proportions(scores: Mapping[str, float], alpha: float = 0.1) -> dict[st
     for task, score in scores.items():
         weights[task] = 1 / max(score + alpha, 1e-12)  # with alpha = 0, the tasks that score 0 share everything
     return normalise(weights)
+
+
+def remix(mix: Mapping[str, float], accuracy: Mapping[str, float], alpha: float) -> dict[str, float]:
+    """Eq. 4 for the tasks of this mix. One without validation questions counts as average."""
+    average = mean(accuracy.values())
+    scores = {task: accuracy.get(task, average) for task in mix}
+    return task_proportions(scores, alpha)
 
 
 def first_mix(mixing: str, tasks: Sequence[str]) -> dict[str, float]:
@@ -34,11 +44,11 @@ def first_mix(mixing: str, tasks: Sequence[str]) -> dict[str, float]:
         try:
             weights[task.strip()] = float(number) if equals else 1.0
         except ValueError:
-            raise ValueError(problem) from None
+            raise UserError(problem) from None
     all_known = len(weights) == len(tasks)
     all_usable = all(0 <= weight < math.inf for weight in weights.values())
     if not (all_known and all_usable and any(weights.values())):
-        raise ValueError(problem)
+        raise UserError(problem)
     return normalise(weights)
 
 

@@ -1,171 +1,168 @@
 """The policy, π in the paper: prompts in, log-probs of completions out.
 
-It is a transformers vision-language model. The *tower* turns a picture into embeddings, which stand in the prompt among
-those of its words. The *decoder* turns embeddings into hidden states, and the *head* turns those into log-probs.
+It is a transformers vision-language model, under its stock forward. It answers two questions:
 
-A Prompt is a question as the model takes it: token ids, their positions, and its pictures (images prepared for the
-tower). `policy.processor.prompt(parts)` makes one. We call the decoder ourselves, because the stock forward would
-repeat the prompt for every completion, and take a sampled image token for an image.
+    policy(prompts, completions)     how likely were these tokens?      The update asks this.
+    policy.start(prompts, G)         which token might come next?       rollout.py asks this, a token at a time.
 
-N counts completions, T their tokens, L the tokens of a sequence, and D the model's width.
+cr3/fast/ gives the same answers sooner, and is the default for the models that it knows. It is held to this file at
+every start. So if you edit this file and the two then disagree, the run says so and uses this one, as --plain does.
+
+N counts completions, T their tokens, P the tokens of the longest prompt, and V those of the vocabulary.
 """
 
-from collections import OrderedDict
+import itertools
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
-from PIL import Image
+import torch.nn.functional as F
+import transformers
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
+from torch.nn.attention.bias import causal_lower_right
 
-from internals import kernels, loading
-from internals.attention import Attend, delegate_attention, shared_prompt_attention  # noqa: F401
-from internals.families import FAMILIES, bound_images  # noqa: F401
-from internals.frozen_tower import cached_features
-from internals.loading import load_config, recompute_blocks  # noqa: F401
-from internals.packing import Groups, Packing, pack_sequence
-from internals.prompts import DEFAULT_MAX_PIXELS, Picture, Processor, Prompt, distinct  # noqa: F401
-
-LOGIT_CHUNK = 256  # tokens whose logits exist at one time
-FEATURE_CACHE_BYTES = 2**28  # for a frozen tower's outputs
+from cr3.errors import blame
+from cr3.model.prompts import Processor, Prompt, padded_batch
+from tasks import Question
 
 
 class Policy(nn.Module):
-    def __init__(self, model: Any, processor: Processor, freeze_vision: bool = False, recompute: bool = False) -> None:
+    def __init__(self, model: Any, processor: Processor, device: torch.device, dtype: torch.dtype) -> None:
         super().__init__()
         self.model = model.eval()  # no dropout: sampling and training must see the same model
         self.processor = processor
-        self.temperature = 1.0
-        self.stops = loading.stop_tokens(model, processor.tokenizer)  # a completion ends with any of these
-        self.frozen_vision = freeze_vision
-        self.features: OrderedDict[bytes, Tensor] = OrderedDict()  # outputs of the tower that are kept, by digest
-        self.filler = processor.prompt([Image.new("RGB", (32, 32), "white")])  # for a rank with nothing to do
-        loading.adapt(model, processor.max_pixels)
-        if recompute:
-            recompute_blocks(model)
-        for parameter in self.vision_parameters():
-            parameter.requires_grad_(not freeze_vision)
+        self.device = device  # where it computes
+        self.dtype = dtype  # and in what precision
+        self.stops = processor.stop_tokens(model)  # a completion ends with any of these
 
-    # Log-probs
-
-    def forward(self, prompts: Sequence[Prompt], completions: Sequence[Sequence[int]]) -> Tensor:
-        """log π(o_i,t | q, o_i,<t) of Eq. 2, for completion i after prompt i. [N, T], padded with 0."""
-        packing = Packing(prompts, completions, self.device)  # one sequence, in which a repeated prompt stands once
-        hidden = self.run_sequence(packing.groups)  # [L, D]
-        hidden = hidden.index_select(0, packing.predictors)  # a token is predicted from the one before it
-        logp = self.pick_in_chunks(hidden, packing.targets)
-        return packing.unpack(logp)
-
-    def next_log_probs(self, prompt: Prompt, tokens: Sequence[int]) -> Tensor:
-        """log π(· | q, o_<t): every token's log-prob after the prompt and these tokens. [1, vocabulary]."""
-        completions = [tuple(tokens)] if tokens else []
-        hidden = self.run_sequence({prompt: completions})
-        return self.log_probs(hidden[-1:])
-
-    def log_probs(self, hidden: Tensor) -> Tensor:
-        """[n, D] -> [n, vocabulary]. Sampling and training both end here, so they use one distribution."""
-        logits = self.model.lm_head(hidden).float()
-        if self.temperature != 1:
-            logits = logits / self.temperature
-        return logits.log_softmax(-1)
-
-    def pick(self, hidden: Tensor, tokens: Tensor) -> Tensor:
-        """The log-probs of these tokens. [n, D] and [n] -> [n]."""
-        return self.log_probs(hidden).gather(1, tokens[:, None])[:, 0]
-
-    def pick_in_chunks(self, hidden: Tensor, tokens: Tensor) -> Tensor:
-        """pick(), in less memory. Kept logits would outweigh the model, so the backward pass recomputes them."""
-        *chunks, last = zip(hidden.split(LOGIT_CHUNK), tokens.split(LOGIT_CHUNK), strict=True)
-        picked = [checkpoint(self.pick, *chunk, use_reentrant=False) for chunk in chunks]
-        picked.append(self.pick(*last))  # the backward pass starts with this one
-        return torch.cat(picked)
+    def prompt(self, question: Question, instruction: str | None) -> Prompt:
+        """q as the model takes it: the tokens of its chat template, and the pixels of its images."""
+        with blame(question.source):
+            return self.processor.prompt(question.content(instruction))
 
     def text(self, tokens: Sequence[int]) -> str:
         """A completion as the rewards read it: without its stop token."""
         said = [token for token in tokens if token not in self.stops]
         return self.processor.decode(said)
 
-    # Hidden states
+    def forward(self, prompts: Sequence[Prompt], completions: Sequence[list[int]], temperature: float = 1.0) -> Tensor:
+        """log π(o_i,t | q, o_i,<t) of Eq. 2, for completion i after prompt i. [N, T], padded with 0.
 
-    def run_sequence(self, groups: Groups, attend: Attend | None = None) -> Tensor:
-        """Hidden states [L, D] of a prompt, its completions, the next prompt, and so on.
+        The logits at a token are about the next one. So a completion's last token need not be fed:
 
-        A completion sees its prompt and its own past, just as if it had been run alone.
+            fed         ... the prompt's last    o_1    o_2
+            predicts                      o_1    o_2    o_3
         """
-        sequence = pack_sequence(groups, self.model.config.image_token_id)
-        embeddings = self.embed(sequence.ids, sequence.is_image, sequence.pictures)
-        positions = sequence.positions.to(self.device)
-        attend = attend or kernels.packed_attention(sequence.layout, self.device)
-        return self.decoder(embeddings[None], positions[:, None], attend)[0]
+        fed = self.padded([tokens[:-1] for tokens in completions])  # [N, T - 1]
+        targets = self.padded(completions).to(self.device)  # [N, T]
+        length = targets.shape[1]
 
-    run_row = run_sequence  # an older name, which programs may still use
+        inputs = self.stock_inputs(prompts, fed)  # [N, P + T - 1]
+        logits = self.model(**inputs, use_cache=False, logits_to_keep=length).logits[:, -length:]  # [N, T, V]
+        logp = log_probs(logits, temperature).gather(2, targets[..., None])[..., 0]  # [N, T]
 
-    def decoder(self, embeddings: Tensor, positions: Tensor, attend: Attend) -> Tensor:
-        """[B, L, D] and [axes, B, L] -> hidden states [B, L, D]. `attend` decides who sees whom."""
-        if len(positions) == 1:
-            positions = positions[0]
-        decoder = self.model.get_decoder()
-        inputs = self.processor.family.decoder_arguments(self.model.config, embeddings)
-        output = decoder(**inputs, position_ids=positions, use_cache=False, attend=attend)
-        return output.last_hidden_state
+        lengths = torch.tensor([len(tokens) for tokens in completions], device=self.device)
+        is_padding = torch.arange(length, device=self.device) >= lengths[:, None]
+        return logp.masked_fill(is_padding, 0.0)
 
-    def embed(self, ids: Tensor, is_image: Tensor, pictures: Sequence[Picture]) -> Tensor:
-        """[L] -> [L, D], with the pictures' features, in order, where is_image is true."""
-        embeddings = self.model.get_input_embeddings()(ids.to(self.device))
-        if not pictures:  # sharded ranks must all call the tower, so run it to no effect
-            return embeddings + 0 * self.features_of(self.filler.pictures).sum()
-        features = self.features_of(pictures).to(embeddings.dtype)
-        extra = features.shape[1] - embeddings.shape[1]  # 0 but on Qwen3-VL, which has features for deeper layers too
-        embeddings = nn.functional.pad(embeddings, (0, extra))
-        return embeddings.masked_scatter(is_image.to(self.device)[:, None], features)
+    def start(self, prompts: Sequence[Prompt], group_size: int) -> Any:
+        """Run the prompts, for G completions of each."""
+        return Lanes(self, prompts, group_size)
 
-    # The vision tower
+    def padded(self, completions: Sequence[list[int]]) -> Tensor:
+        """On the right, where no real token sees it."""
+        longest = max(map(len, completions))
+        rows = [tokens + [self.processor.end_of_turn] * (longest - len(tokens)) for tokens in completions]
+        return torch.tensor(rows, dtype=torch.long)
 
-    def features_of(self, pictures: Sequence[Picture]) -> Tensor:
-        """[image tokens, D], picture after picture. Equal ones go through the tower once, and kept ones not at all."""
-        needed = distinct(pictures)
-        digests = [picture.digest for picture in needed]
-        outputs: Sequence[Tensor]
-        if self.frozen_vision:
-            outputs = cached_features(self, needed, FEATURE_CACHE_BYTES)
-        elif self.features.keys() >= set(digests):  # Learner.encode() has run them
-            outputs = [self.features[digest] for digest in digests]
-        else:
-            outputs = self.tower(needed)
-        by_digest = dict(zip(digests, outputs, strict=True))
-        return torch.cat([by_digest[picture.digest] for picture in pictures])
-
-    def tower(self, pictures: Sequence[Picture]) -> Sequence[Tensor]:
-        """One [image tokens, D] a picture, from a single call."""
-        inputs = {}
-        for key in pictures[0].inputs:
-            inputs[key] = torch.cat([picture.inputs[key] for picture in pictures]).to(self.device)
-        output = self.model.model.get_image_features(**self.processor.family.tower_arguments(inputs))
-        features = self.processor.family.features(output)
-        lengths = [picture.ids.count(self.model.config.image_token_id) for picture in pictures]
-        return features.split(lengths)
-
-    def frozen_tower(self, picture: Picture) -> Tensor:
-        return cached_features(self, [picture], FEATURE_CACHE_BYTES)[0]
-
-    # The model's parts
-
-    @property
-    def device(self) -> torch.device:
-        return self.model.lm_head.weight.device
-
-    def blocks(self) -> list[nn.Module]:
-        return loading.blocks(self.model)
-
-    def vision_parameters(self) -> set[nn.Parameter]:
-        """The tower and its projector: everything but the decoder and the head."""
-        text_parameters = {*self.model.get_decoder().parameters(), self.model.lm_head.weight}
-        return set(self.parameters()) - text_parameters
+    def stock_inputs(self, prompts: Sequence[Prompt], following: Tensor | None = None) -> dict[str, Tensor]:
+        """The prompts, padded on the left so that they end together, and then the tokens that follow them."""
+        inputs = padded_batch(prompts, following, self.processor.end_of_turn)
+        inputs = dict(transformers.BatchFeature(inputs).to(device=self.device, dtype=self.dtype))
+        # As generate() counts them: padding has none, and Qwen lays an image's tokens on a grid.
+        inputs["position_ids"] = self.model._prepare_position_ids_for_generation(inputs["input_ids"], dict(inputs))
+        return inputs
 
 
-def load_policy(
-    name: str, processor: Processor, freeze_vision: bool = False, recompute: bool = False, merge: bool = True
-) -> Policy:
-    """On the CPU and in its files' own precision. fsdp.place() casts and moves it. `merge` is for LoRA checkpoints."""
-    return Policy(loading.load_model(name, merge), processor, freeze_vision, recompute)
+def log_probs(logits: Tensor, temperature: float) -> Tensor:
+    """[..., V] -> the same. Sampling and training both end here, so they use one distribution."""
+    logits = logits.float()
+    if temperature != 1:
+        logits = logits / temperature
+    return logits.log_softmax(-1)
+
+
+class Lanes:
+    """The completions that are being sampled. A *lane* is a row of the model's cache, which holds a text so far.
+
+    Here each of the n completions has its own. In cr3/fast/, those that are still equal may share one.
+    """
+
+    # What rollout.py reads
+    logits: Tensor  # [lanes, V]: of each lane's next token
+    prompt: Tensor  # [lanes]: which prompt each lane continues
+    lane_of: Tensor  # [n]: each completion's lane
+
+    seen: Tensor  # [lanes, tokens so far]: 0 on padding
+    position: Tensor  # [..., lanes, 1]: of the last token
+
+    def __init__(self, policy: Policy, prompts: Sequence[Prompt], group_size: int) -> None:
+        self.model = policy.model
+        self.prompt = torch.arange(len(prompts), device=policy.device)
+        self.run(policy.stock_inputs(prompts))
+        self.keep([index for index in range(len(prompts)) for _ in range(group_size)])  # each prompt's lane, G times
+
+    def feed(self, token: Tensor) -> None:
+        """Append a token [n] to each completion."""
+        inputs = {
+            "input_ids": token[:, None],
+            "attention_mask": F.pad(self.seen, (0, 1), value=1),
+            "position_ids": self.position + 1,
+        }
+        self.run(inputs | self.caches)
+
+    def keep(self, kept: list[int]) -> None:
+        """Go on with only these of the n completions."""
+        rows = torch.tensor(kept, device=self.prompt.device)
+        for cache in self.caches.values():
+            cache.reorder_cache(rows)  # keys and values, and any recurrent layer's state
+        self.seen = self.seen[rows]
+        self.position = self.position[..., rows, :]
+        self.logits = self.logits[rows]
+        self.prompt = self.prompt[rows]
+        self.lane_of = torch.arange(len(rows), device=rows.device)
+
+    def run(self, inputs: dict[str, Any]) -> None:
+        output = self.model(**inputs, use_cache=True, logits_to_keep=1)
+        self.logits = output.logits[:, -1]
+        self.caches = {name: value for name, value in output.items() if isinstance(value, transformers.Cache)}
+        self.seen = inputs["attention_mask"]
+        self.position = inputs["position_ids"][..., -1:]
+
+
+# The one idea of cr3/fast/
+
+
+def shared_prompt_attention(
+    layout: list[list[int]], layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float
+) -> Tensor:
+    """Causal attention in which a completion sees its prompt and itself. docs/grpo.md has a picture.
+
+    Policy.forward() runs a prompt again for each of its G completions. With this, one sequence can hold the prompt
+    once, and then all G. `layout` has each group's lengths: its prompt's, and then its completions'. No mask over the
+    whole sequence is built, so the cost is linear in G. Prior art: Prefix Grouper, arXiv 2506.05433.
+    """
+    lengths = [length for group in layout for length in group]
+    pieces = zip(query.split(lengths, 2), key.split(lengths, 2), value.split(lengths, 2), strict=True)
+    attention = partial(F.scaled_dot_product_attention, scale=scale, enable_gqa=True)
+    outputs = []
+    for group in layout:
+        prompt_query, prompt_key, prompt_value = next(pieces)  # each [1, heads, length, d]
+        outputs.append(attention(prompt_query, prompt_key, prompt_value, is_causal=True))
+        for own_query, own_key, own_value in itertools.islice(pieces, len(group) - 1):
+            seen_key = torch.cat([prompt_key, own_key], 2)
+            seen_value = torch.cat([prompt_value, own_value], 2)
+            mask = causal_lower_right(own_query.shape[2], seen_key.shape[2])
+            outputs.append(attention(own_query, seen_key, seen_value, mask))
+    return torch.cat(outputs, 2)

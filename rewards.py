@@ -3,6 +3,8 @@
 import math
 import re
 
+from cr3.errors import UserError
+
 TAG = re.compile(r"</?(?:think|answer)>")
 ANSWER = re.compile(r"<answer>(.*)</answer>", re.DOTALL)
 # Such as "<think>Red is on the left.</think> <answer>B</answer>".
@@ -50,5 +52,5 @@ def score(completion: str, answer: str, format_weight: float = 1.0) -> dict[str,
     terms["reward"] = terms["accuracy"] + format_weight * terms["format"]
     for name, value in terms.items():
         if not math.isfinite(value):
-            raise ValueError(f"the {name} reward is {value} for the completion {completion!r}")
+            raise UserError(f"the {name} reward is {value} for the completion {completion!r}")
     return terms

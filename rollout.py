@@ -1,75 +1,52 @@
 """Sampling completions from the policy: from its whole distribution, with no top-k or top-p, or else greedily.
 
-plain_rollout() defines what sampling is. Training calls rollout(), which gives the same tokens many times faster, and
-test_core.py holds it to that. Both take each token from choose(): to change the rule, change that function.
+This is the only sampling loop. Training, validation, evaluate.py and ask.py all run it, with either policy.
+Q counts prompts, G the completions of each, n those that are still being sampled, and V the vocabulary's tokens.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
-from internals.cache import PREFILL_TOKENS, Cache, prefill  # noqa: F401
-from internals.decoding import MIN_STAGE, compiled_step, decode, decode_step  # noqa: F401
-from policy import Policy, Prompt
+from cr3.clock import timed
+from cr3.model.prompts import Prompt
+from policy import Lanes, Policy, log_probs
+from tasks import Question
+
+GPU_LOOKS_EVERY = 16  # tokens. To look at what has been drawn, Python must wait for the GPU, which then waits for it
 
 
-@dataclass(frozen=True)
+@dataclass
 class Completion:
     """What the paper calls a response, o_i."""
 
-    tokens: list[int]  # with the stop token, if there is one
-    logp: list[float]  # of each token, under the policy that sampled it
-    cut_off: bool  # it reached the length limit before a stop token
+    limit: int  # its most tokens
+    tokens: list[int] = field(default_factory=list)  # with the stop token, if there is one
+    logp: list[float] = field(default_factory=list)  # of each token, under the policy that sampled it
+    stopped: bool = False  # by itself. If not, it is cut off at the limit
+    text: str = ""
+
+    @property
+    def goes_on(self) -> bool:
+        return not self.stopped and len(self.tokens) < self.limit
 
 
-@torch.inference_mode()
-def plain_rollout(
-    policy: Policy, prompt: Prompt, max_new_tokens: int, group_size: int = 1, seed: int | None = None
-) -> list[Completion]:
-    """G completions of one prompt, a token at a time. Without a seed, each token is the likeliest."""
-    uniform = None
-    if seed is not None:
-        uniform = random_numbers(seed, max_new_tokens, group_size).to(policy.device)
+@dataclass(frozen=True)
+class Group:
+    """A question's G completions, and what became of them. Each list has an entry a completion."""
 
-    group = []
-    for i in range(group_size):
-        tokens: list[int] = []
-        logps = []
-        for t in range(max_new_tokens):
-            logp = policy.next_log_probs(prompt, tokens)  # [1, vocabulary]
-            number = None if uniform is None else uniform[t, i].view(1, 1)
-            token = int(choose(logp, number))
-            tokens.append(token)
-            logps.append(logp[0, token].item())
-            if token in policy.stops:
-                break
-        group.append(Completion(tokens, logps, cut_off=tokens[-1] not in policy.stops))
-    return group
+    question: Question
+    prompt: Prompt
+    completions: list[Completion]
+    scores: list[dict[str, float]]  # Eq. 3: the "reward", and its terms
+    advantages: list[float]  # Eq. 1
 
-
-def choose(logp: Tensor, uniform: Tensor | None) -> Tensor:
-    """For each of N distributions [N, vocabulary], the token that each of its random numbers [N, G] falls on.
-
-    The tokens' probabilities lie end to end along [0, 1), so a uniform number falls on each with its probability. A
-    change here, such as top-p, changes which tokens are drawn, and not the log-probs that they are trained with.
-
-    >>> choose(torch.tensor([[0.2, 0.5, 0.3]]).log(), torch.tensor([[0.1, 0.6, 0.8]]))
-    tensor([[0, 1, 2]])
-    """
-    if uniform is None:
-        return logp.argmax(-1, keepdim=True)
-    probabilities = logp.exp()
-    ends = probabilities.cumsum(-1)
-    points = uniform * ends[:, -1:]  # the probabilities need not sum to exactly 1
-    tokens = torch.searchsorted(ends, points, right=True)
-    return tokens.clamp(max=logp.shape[1] - 1)
-
-
-def random_numbers(seed: int, length: int, group_size: int) -> Tensor:
-    """[T, G]: one for each token of a group. A prompt has its own seed, so batches and ranks change no draw."""
-    return torch.rand(length, group_size, generator=torch.Generator().manual_seed(seed))
+    @property
+    def tied(self) -> bool:
+        """All rewards are equal, so all advantages are 0."""
+        return not any(self.advantages)
 
 
 @torch.inference_mode()
@@ -78,21 +55,90 @@ def rollout(
     prompts: Sequence[Prompt],
     max_new_tokens: int | Sequence[int],  # one limit, or one for each completion
     group_size: int = 1,
-    seeds: Sequence[int] | None = None,  # one a prompt; None: greedy
-    compile: bool = False,
-    timings: dict[str, float] | None = None,  # prefill_s and decode_s are added to it
+    seeds: Sequence[int] | None = None,  # one a prompt. Without them, each token is the likeliest
+    temperature: float = 1.0,
 ) -> list[list[Completion]]:
-    """plain_rollout() of each prompt, with all completions sampled side by side from a cache."""
+    """G completions of each prompt, side by side: draw a token, record it, drop what has stopped, feed the rest."""
     if not prompts:
         return []
-    limits = torch.tensor(max_new_tokens).expand(len(prompts) * group_size)
-    uniform = None
-    if seeds is not None:
-        longest = int(limits.max())
-        uniform = torch.stack([random_numbers(seed, longest, group_size) for seed in seeds], 1)  # [T, prompts, G]
+    limits = torch.tensor(max_new_tokens).expand(len(prompts) * group_size).tolist()
+    completions = [Completion(limit) for limit in limits]
+    longest = max(limits)
+    uniform = random_numbers(seeds, longest, group_size).to(policy.device) if seeds else None  # [tokens, Q, G]
+    looks_every = 1 if policy.device.type == "cpu" else GPU_LOOKS_EVERY
 
-    completions = []
-    for tokens, logps in decode(policy, prompts, limits, uniform, choose, compile, timings):
-        completions.append(Completion(tokens, logps, cut_off=tokens[-1] not in policy.stops))
-    starts = range(0, len(completions), group_size)
-    return [completions[start : start + group_size] for start in starts]
+    with timed("prefill_s"):
+        lanes = policy.start(prompts, group_size)
+    live = completions  # the n
+    member = torch.arange(len(live), device=policy.device) % group_size  # [n]: each one's place in its group
+    unread = []
+    with timed("decode_s"):
+        for t in range(longest):
+            token, logp = draw(lanes, member, None if uniform is None else uniform[t], temperature)  # each [n]
+            unread.append((token, logp))
+
+            if t % looks_every == 0 or t == longest - 1:
+                record(unread, live, policy)
+                unread = []
+                kept = [place for place, completion in enumerate(live) if completion.goes_on]
+                if not kept:
+                    break
+                if len(kept) < len(live):
+                    live = [live[place] for place in kept]
+                    member = member[kept]
+                    token = token[kept]
+                    lanes.keep(kept)
+
+            lanes.feed(token)
+
+    for completion in completions:
+        completion.text = policy.text(completion.tokens)
+    return [completions[start : start + group_size] for start in range(0, len(completions), group_size)]
+
+
+def draw(lanes: Lanes, member: Tensor, uniform: Tensor | None, temperature: float) -> tuple[Tensor, Tensor]:
+    """Each completion's next token [n], and its log-prob [n]. `uniform` has a number for each completion, [Q, G].
+
+    Completions may share a lane. So each lane chooses for all G of its group, and each completion takes its own choice.
+    """
+    logp = log_probs(lanes.logits, temperature)  # [lanes, V]
+    if uniform is None:
+        token = logp.argmax(-1)[lanes.lane_of]
+    else:
+        choices = choose(logp, uniform[lanes.prompt])  # [lanes, G]
+        token = choices[lanes.lane_of, member]
+    return token, logp[lanes.lane_of, token]
+
+
+def choose(logp: Tensor, uniform: Tensor) -> Tensor:
+    """For each distribution [lanes, V], the token that each of its random numbers [lanes, G] falls on.
+
+    The tokens' probabilities lie end to end along [0, 1), so a uniform number falls on each with its probability. A
+    change here, such as top-p, changes which tokens are drawn, and not the log-probs that they are trained with.
+
+    >>> choose(torch.tensor([[0.2, 0.5, 0.3]]).log(), torch.tensor([[0.1, 0.6, 0.8]]))
+    tensor([[0, 1, 2]])
+    """
+    probabilities = logp.exp()
+    ends = probabilities.cumsum(-1)
+    points = uniform * ends[:, -1:]  # the probabilities need not sum to exactly 1
+    tokens = torch.searchsorted(ends, points, right=True)
+    return tokens.clamp(max=logp.shape[1] - 1)
+
+
+def record(unread: Sequence[tuple[Tensor, Tensor]], live: Sequence[Completion], policy: Policy) -> None:
+    """Add the tokens that were drawn since the last look to their completions, each as far as its end."""
+    all_tokens = torch.stack([token for token, _ in unread], 1).tolist()  # [n, tokens drawn]
+    all_logps = torch.stack([logp for _, logp in unread], 1).tolist()
+    for completion, tokens, logps in zip(live, all_tokens, all_logps, strict=True):
+        for token, logp in zip(tokens, logps, strict=True):
+            if completion.goes_on:
+                completion.tokens.append(token)
+                completion.logp.append(logp)
+                completion.stopped = token in policy.stops
+
+
+def random_numbers(seeds: Sequence[int], length: int, group_size: int) -> Tensor:
+    """[tokens, Q, G]. A prompt has its own seed, so batches and ranks change no draw."""
+    generators = [torch.Generator().manual_seed(seed) for seed in seeds]
+    return torch.stack([torch.rand(length, group_size, generator=generator) for generator in generators], 1)

@@ -14,7 +14,8 @@ from pathlib import Path
 
 from PIL import Image, ImageDraw
 
-from internals import folders
+from cr3 import folders
+from cr3.errors import UserError, reported
 
 COLOURS = {"red": "#e01818", "green": "#10a020", "blue": "#1840e8"}
 SHAPES = ("circle", "square", "triangle", "star", "diamond", "pentagon", "hexagon", "cross")
@@ -148,7 +149,7 @@ def write_scenes(folder: Path, count: int | None = None, seed: int = 0, test: in
     with folders.claim(folder, "scenes") as claimed, folders.partial_for(folder / "scenes") as drawn:
         rows = draw_triplets(drawn, count, seed)
         if not 0 <= test < len(rows):
-            raise ValueError(f"there are {len(rows)} triplets: give a --test from 0 to {len(rows) - 1}")
+            raise UserError(f"there are {len(rows)} triplets: give a --test from 0 to {len(rows) - 1}")
         lines = [json.dumps(row) + "\n" for row in rows]
         (drawn / "triplets.jsonl").write_text("".join(lines[test:]))
         if test:
@@ -159,14 +160,16 @@ def write_scenes(folder: Path, count: int | None = None, seed: int = 0, test: in
     return folder / "triplets.jsonl"
 
 
-if __name__ == "__main__":
+@reported()
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("folder", type=Path, help="where to write triplets.jsonl and images/")
+    parser.add_argument("folder", type=folders.user_path, help="where to write triplets.jsonl and images/")
     parser.add_argument("--count", type=int, help="triplets to draw (default: all, about 140)")
     parser.add_argument("--seed", type=int, default=0, help="which triplets (default: 0)")
     parser.add_argument("--test", type=int, default=0, help="triplets to set aside in test.jsonl (default: 0)")
     arguments = parser.parse_args()
-    try:
-        print(write_scenes(arguments.folder, arguments.count, arguments.seed, arguments.test))
-    except (ValueError, OSError) as error:
-        parser.exit(2, f"error: {error}\n")
+    print(write_scenes(arguments.folder, arguments.count, arguments.seed, arguments.test))
+
+
+if __name__ == "__main__":
+    main()

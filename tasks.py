@@ -5,15 +5,15 @@ vg-tcr   visual-guided textual compositional reasoning: which caption fits the i
 citm     compositional image-text matching: does the caption fit the image?
 """
 
+import functools
 import random
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, TypeVar
+from pathlib import Path
+from typing import Any
 
-from PIL import Image
-
-from internals import lazy
-from internals.images import ImageFile, load_image
+ImageFile = Path | bytes  # its path, or its contents
 
 # To add a task, name it here and give it a branch in make_question().
 TASKS = ("tg-vcr", "vg-tcr", "citm")
@@ -33,7 +33,6 @@ class Triplet:
     neg_image: ImageFile
     neg_caption: str
     source: str = ""  # file and line, for messages
-    instruction: str | None = None  # in place of THINK
     columns: Mapping[str, Any] = field(default_factory=dict, compare=False, repr=False)  # as in the file, for --reward
 
     @property
@@ -61,7 +60,6 @@ class Question:
     source: str = ""
     other_answers: tuple[str, ...] = ()  # that are right as well
     system: str = ""
-    instruction: str | None = None  # in place of THINK
     columns: Mapping[str, Any] = field(default_factory=dict, compare=False, repr=False)
 
     @property
@@ -76,26 +74,18 @@ class Question:
     def text(self) -> str:
         return "".join(part for part in self.parts if isinstance(part, str))
 
-    def content(self, think: bool) -> list[str | Image.Image]:
-        """What the model is shown, with or without the instruction to think in tags."""
-        content = [part if isinstance(part, str) else load_image(part) for part in self.parts]
-        instruction = THINK if self.instruction is None else self.instruction
-        if think and isinstance(content[-1], str):
-            content[-1] += instruction
-        elif think and instruction:
-            content.append(instruction)
+    def content(self, instruction: str | None = None) -> list[str | ImageFile]:
+        """What the model is shown. The instruction has a line of its own: None is THINK, and "" is none."""
+        content = list(self.parts)
+        ending = THINK if instruction is None else instruction and f"\n{instruction}"
+        if isinstance(content[-1], str):
+            content[-1] += ending
+        elif ending:
+            content.append(ending)
         return [System(self.system), *content] if self.system else content
 
 
 Row = Triplet | Question  # an entry of a data file
-AnyRow = TypeVar("AnyRow", bound=Row)
-
-
-def with_instruction(row: AnyRow, instruction: str | None) -> AnyRow:
-    """The row with --instruction, on a line of its own, in place of THINK. None keeps THINK, and "" leaves it out."""
-    if instruction is None:
-        return row
-    return replace(row, instruction=f"\n{instruction}" if instruction else "")
 
 
 def make_question(triplet: Triplet, task: str, swap: bool) -> Question:
@@ -130,8 +120,13 @@ def make_question(triplet: Triplet, task: str, swap: bool) -> Question:
     else:
         raise ValueError(f"there is no task {task!r} for triplets")
     answer = choices[1] if swap else choices[0]
-    question = Question(triplet.id, task, parts, answer, choices, triplet.source, instruction=triplet.instruction)
+    question = Question(triplet.id, task, parts, answer, choices, triplet.source)
     return replace(question, columns={**triplet.columns, "task": task, "prompt": question.text, "answer": answer})
+
+
+def plain_reply(answer: str) -> str:
+    """A well-formed reply, with a thought that says nothing. The warm-up teaches these."""
+    return f"<think>Let me look.</think><answer>{answer}</answer>"
 
 
 def training_questions(triplet: Triplet, task: str, number: int, rng: random.Random, mirror: bool) -> list[Question]:
@@ -173,13 +168,40 @@ def task_names(rows: Sequence[Row]) -> list[str]:
     return sorted(named) or list(TASKS)
 
 
-# Nothing below is the algorithm. These released names live in internals/: reading rows, splitting and dealing them.
-Picture = ImageFile
-lazy.export(
-    globals(),
-    images="MAX_ASPECT MAX_PIXELS digest_image",
-    records="read_records",
-    rows="MAX_CHARACTERS parse_row",
-    data="fingerprint read_data",
-    dealing="Deck shuffled split",
-)
+class Deck:
+    """Deals training questions. `dealt`, the count for each task, is all that a resumed run has to restore."""
+
+    def __init__(self, rows: Sequence[Row], seed: int, mirror: bool = False) -> None:
+        self.seed = seed
+        self.mirror = mirror
+        self.dealt = Counter[str]()
+        self.piles: dict[str | None, list[Row]] = {}  # a pile for each task, or one that all triplet tasks share
+        for row in rows:
+            self.piles.setdefault(task_of(row), []).append(row)
+
+    def deal(self, task: str) -> list[Question]:
+        """The task's next question or, with mirror, all four of its triplet. Each pass has its own order."""
+        if task in self.piles:
+            pile = self.piles[task]
+            position = self.dealt[task]
+        else:
+            pile = self.piles[None]
+            position = self.dealt.total()
+        epoch, index = divmod(position, len(pile))
+        order = shuffled(len(pile), f"{self.seed}/{epoch}")
+        row = pile[order[index]]
+        self.dealt[task] += 1
+        if isinstance(row, Question):
+            return [row]
+        rng = random.Random(f"{self.seed}/row/{position}")
+        return training_questions(row, task, self.dealt[task], rng, self.mirror)
+
+
+def task_of(row: Row) -> str | None:
+    """None for a triplet, which serves every task."""
+    return row.task if isinstance(row, Question) else None
+
+
+@functools.lru_cache(maxsize=256)
+def shuffled(count: int, seed: str) -> list[int]:
+    return random.Random(seed).sample(range(count), count)

@@ -1,8 +1,8 @@
 """The algorithm, checked against arithmetic done by hand and against stock transformers. Offline.
 
 Read it in order: rewards (Eq. 3), advantages (Eq. 1), the loss (Eq. 2), tasks and their mix (Table 2, Eq. 4). Then come
-whole steps of train.py beside the same equations written out naively, the fast rollout and update against the plain
-ones, and last a model that learns.
+whole steps of train.py beside the same equations written out naively, both policies against the stock
+forward, and last a model that learns.
 """
 
 import json
@@ -17,15 +17,21 @@ import pytest
 import torch
 from pytest import approx
 
-import checkpoint
 import grpo
 import mixer
-import policy as policy_module
 import rewards
 import tasks
 import train
+from cr3.fast.families import grid_positions
+from cr3.fast.packing import parts_of
+from cr3.model import export
+from cr3.model.prompts import Processor
+from cr3.training import supervised
+from cr3.training.batches import Sample, pack
+from cr3.training.learner import Learner
+from cr3.training.metrics import of_groups
+from cr3.training.settings import Settings
 from helpers import history, write_lines
-from learner import Learner, Sample, pack
 from oracle import (
     DEVICE,
     assert_same_gradients,
@@ -35,11 +41,11 @@ from oracle import (
     stock_inputs,
     stock_logp,
     stock_model,
+    stock_samples,
 )
-from policy import Processor
+from policy import log_probs
 from random_models import FAMILIES
-from rollout import MIN_STAGE, choose, plain_rollout, rollout
-from settings import Settings
+from rollout import choose, rollout
 
 # Eq. 3: rewards
 
@@ -213,8 +219,8 @@ def folder(tiny, tmp_path_factory):
         replies += HABITS.values()
     learner = learner_for(tiny("qwen", spread=0.05), "qwen", freeze_vision=True)
     for step in range(60):
-        train.supervised_step(learner, questions, replies, lr=0.01 * (1 - step / 60), think=True)
-    checkpoint.export(folder / "model", learner.policy.model, learner.policy.processor.stock, merge=dict)
+        supervised.teach(learner, learner.settings, questions, replies, None, lr=0.01 * (1 - step / 60))
+    export(folder / "model", learner.policy.model, learner.policy.processor)
     return folder
 
 
@@ -236,11 +242,12 @@ def equation_2(logp, old_logp, ref_logp, advantage, epsilon, beta):
     return (surrogate - beta * kl).mean()
 
 
-@pytest.mark.parametrize("beta", [0.0, 0.5])
-def test_two_whole_steps_are_equations_1_to_3_on_the_stock_model(folder, beta):
+@pytest.mark.parametrize(("beta", "plain"), [(0.0, False), (0.5, False), (0.5, True)])
+def test_two_whole_steps_are_equations_1_to_3_on_the_stock_model(folder, beta, plain):
     settings = Settings(
         str(folder / "model"), steps=2, batch_size=3, group_size=5, max_new_tokens=20, temperature=0.9, lr=1e-3,
         clip=0.1, beta=beta, format_weight=0.3, updates_per_rollout=2, max_grad_norm=0.1, token_budget=200,
+        plain=plain,
     )  # fmt: skip
     learner = Learner(settings, Processor(settings.model), DEVICE)
     asked = [("Which caption?", "A"), ("Which caption?", "B"), ("Which image?", "A")]
@@ -253,10 +260,11 @@ def test_two_whole_steps_are_equations_1_to_3_on_the_stock_model(folder, beta):
 
     def logp(network, question, tokens):
         image, text = question.parts
-        return stock_logp(network, processor, [tasks.load_image(image), text + FORMAT_PROMPT], tokens, temperature=0.9)
+        return stock_logp(network, processor, [image, text + FORMAT_PROMPT], tokens, temperature=0.9)
 
     for step, lr in [(1, 1e-3), (2, 5e-4)]:
         metrics, groups = train.train_step(learner, settings, step, {"all": 1.0}, deck)
+        metrics |= of_groups(groups)
 
         terms = []  # for each completion, what stays fixed during the updates
         for group in groups:
@@ -321,7 +329,7 @@ def test_validation_re_mixes_the_next_batches_by_equation_4(folder, tmp_path, mo
     assert len(trained_on) == 3 and not trained_on & held_out and len(seeds) == 44
 
 
-# The fast path against stock transformers
+# The plain policy and the fast one, against stock transformers
 
 PIXELS = {"qwen": 112 * 112, "internvl": 4 * 56 * 56, "smolvlm": 5 * 128 * 128}  # enough for several tiles
 PARTS = [
@@ -338,7 +346,9 @@ ADVANTAGES = [[1.0, -0.5, 0.7, -1.2], [-1.0, 0.3, 0.7], [0.0, 0.0]]
 
 
 def learner_for(folder, family, **changes):
-    return Learner(Settings(model=folder, **changes), Processor(folder, PIXELS[family]), DEVICE)
+    learner = Learner(Settings(model=folder, **changes), Processor(folder, PIXELS[family]), DEVICE)
+    assert learner.is_fast != learner.settings.plain
+    return learner
 
 
 @pytest.fixture(params=FAMILIES)
@@ -346,9 +356,14 @@ def family(request):
     return request.param
 
 
+@pytest.fixture(params=[True, False], ids=["plain", "fast"])
+def plain(request):
+    return request.param
+
+
 @pytest.fixture
-def policy(tiny, family):
-    return learner_for(tiny(family), family).policy
+def policy(tiny, family, plain):
+    return learner_for(tiny(family), family, plain=plain).policy
 
 
 def prompts_for(policy, all_parts=PARTS):
@@ -358,8 +373,8 @@ def prompts_for(policy, all_parts=PARTS):
 @pytest.mark.parametrize(
     ("kind", "options"), [*((kind, {}) for kind in FAMILIES), ("smolvlm", {"model_type": "smolvlm"})]
 )
-def test_sampling_training_and_the_stock_forward_agree(tiny, kind, options):
-    policy, model = learner_for(tiny(kind, **options), kind).policy, stock_model(tiny(kind, **options))
+def test_sampling_training_and_the_stock_forward_agree(tiny, kind, options, plain):
+    policy, model = learner_for(tiny(kind, **options), kind, plain=plain).policy, stock_model(tiny(kind, **options))
     policy.model.model.rope_deltas = torch.tensor([[999]])  # left over from another batch; it must not matter
     prompts, limits = prompts_for(policy), [9, 1, 40, 4, 36, 2, 3, 3, 7]
     groups = rollout(policy, prompts, limits, group_size=3, seeds=[1, 2, 3])
@@ -369,20 +384,25 @@ def test_sampling_training_and_the_stock_forward_agree(tiny, kind, options):
             prompts[i // 3].ids.tolist() == stock_inputs(policy.processor.stock, PARTS[i // 3])["input_ids"][0].tolist()
         )
         assert completion.logp == approx(trained[i, : len(completion.tokens)].tolist(), abs=1e-4)
-        if not {3, 4} & set(completion.tokens):  # the stock forward cannot take a sampled image or video token
-            stock = stock_logp(model, policy.processor.stock, PARTS[i // 3], completion.tokens)
-            assert completion.logp == approx(stock.tolist(), abs=1e-4)
+        stock = stock_logp(model, policy.processor.stock, PARTS[i // 3], completion.tokens)
+        assert completion.logp == approx(stock.tolist(), abs=1e-4)
     assert max(len(c.tokens) for group in groups for c in group) > 32
 
 
 @pytest.mark.parametrize(
-    ("recompute", "budget", "skip_tied"),
-    [("off", 10_000, False), ("on", 10_000, True), ("off", 1, True), ("on", 70, False)],
+    ("recompute", "budget", "skip_tied", "plain"),
+    [
+        ("off", 10_000, False, False),
+        ("on", 10_000, True, False),
+        ("off", 1, True, False),
+        ("on", 70, False, False),
+        ("on", 1000, False, True),
+    ],
 )
-def test_the_gradient_is_that_of_the_stock_forward(tiny, family, monkeypatch, recompute, budget, skip_tied):
-    monkeypatch.setattr(policy_module, "LOGIT_CHUNK", 4)
+def test_the_gradient_is_that_of_the_stock_forward(tiny, family, monkeypatch, recompute, budget, skip_tied, plain):
+    monkeypatch.setattr("cr3.fast.policy.LOGIT_CHUNK", 4)
     learner, model = (
-        learner_for(tiny(family), family, recompute=recompute, token_budget=budget),
+        learner_for(tiny(family), family, recompute=recompute, token_budget=budget, plain=plain),
         stock_model(tiny(family)),
     )
     completions = [[*COMPLETIONS[0], list(range(100, 190))], *COMPLETIONS[1:]]  # long enough for its group to be split
@@ -406,22 +426,21 @@ def test_one_pass_of_the_tower_serves_the_rollout_and_the_gradient(tiny, family,
     learner, model = learner_for(tiny(family), family, token_budget=budget), stock_model(tiny(family))
     policy, tower, seen, found = learner.policy, learner.policy.tower, [], {}
     policy.tower = lambda pictures: seen.extend(picture.digest for picture in pictures) or tower(pictures)
-    learner.max_grad_norm = math.inf
     learner.optimizer.register_step_pre_hook(lambda *_: found.update(gradients(policy.model)))
     all_parts = [PARTS[0], PARTS[1], PARTS[1][::-1]]  # a tied group, then two that share their pictures
     prompts, samples = prompts_for(policy, all_parts), []
     expected = rollout(policy, prompts, 3)
     seen.clear()
-    learner.encode(prompts)
-    for [ours], [plain] in zip(rollout(policy, prompts, 3), expected, strict=True):
-        assert ours.tokens == plain.tokens and ours.logp == approx(plain.logp, abs=1e-4)
+    with learner.sampler(for_update=True):
+        for [ours], [before] in zip(rollout(policy, prompts, 3), expected, strict=True):
+            assert ours.tokens == before.tokens and ours.logp == approx(before.logp, abs=1e-4)
     for parts, prompt in zip(all_parts[1:], prompts[1:], strict=True):
         for tokens, advantage in zip(COMPLETIONS[1], ADVANTAGES[1], strict=True):
             (-advantage * stock_logp(model, policy.processor.stock, parts, tokens).sum()).backward()
             samples.append(Sample(prompt, tokens, 1.0, advantage))
-    train.grpo_update(learner, Settings(model=""), samples, lr=0.01)
+    train.grpo_update(learner, Settings(model="", max_grad_norm=1e9), samples, lr=0.01)
     assert_same_gradients(found, gradients(model))
-    assert len(seen) == len(set(seen)) == 3
+    assert len(seen) == len(set(seen)) >= 3  # a picture is an image, or a tile of one
 
     model.load_state_dict(policy.model.state_dict())  # no picture's features may outlive the weights that made them
     for parts, prompt in zip(all_parts, prompts, strict=True):
@@ -429,15 +448,15 @@ def test_one_pass_of_the_tower_serves_the_rollout_and_the_gradient(tiny, family,
         assert policy([prompt], [[40, 2]])[0].tolist() == approx(stock.tolist(), abs=1e-4)
 
 
-def test_sampling_and_training_share_a_temperature(tiny):
-    """So cold that completions begin alike, and share lanes of the cache until they part."""
-    hot, cold = (learner_for(tiny("qwen"), "qwen", temperature=temperature).policy for temperature in (1.0, 0.2))
-    [prompt], hidden = prompts_for(cold)[:1], torch.ones(1, 64, device=DEVICE)
-    [group] = rollout(cold, [prompt], 6, group_size=12, seeds=[0])
+def test_sampling_and_training_share_a_temperature(tiny, plain):
+    """So cold that completions begin alike, and share lanes of the fast policy's cache until they part."""
+    policy = learner_for(tiny("qwen"), "qwen", plain=plain).policy
+    [prompt] = prompts_for(policy)[:1]
+    [group] = rollout(policy, [prompt], 6, group_size=12, seeds=[0], temperature=0.2)
     assert len({c.tokens[0] for c in group}) < len({tuple(c.tokens) for c in group})
     for completion in group:
-        assert completion.logp == approx(cold([prompt], [completion.tokens])[0].tolist(), abs=5e-4)
-    torch.testing.assert_close(cold.log_probs(hidden), (hot.log_probs(hidden) / 0.2).log_softmax(-1))
+        assert completion.logp == approx(policy([prompt], [completion.tokens], 0.2)[0].tolist(), abs=5e-4)
+    assert log_probs(torch.tensor([1.0, 4.0]).log(), temperature=2).exp().tolist() == approx([1 / 3, 2 / 3])
 
 
 def test_greedy_rollouts_equal_generate_alone_and_in_a_batch(tiny, family, policy):
@@ -454,25 +473,27 @@ def test_greedy_rollouts_equal_generate_alone_and_in_a_batch(tiny, family, polic
 def test_a_completion_sees_its_prompt_and_its_own_past_only(policy):
     first, other = prompts_for(policy, [PARTS[0], [noise(120, 60, 9), PARTS[0][1]]])
     before = policy([first] * 3, [[40, 41, 42], [50, 51, 52], [60, 61, 62]])
-    after = policy([first] * 3, [[40, 41, 42], [50, 3, 52], [60, 61, 62]])  # 3 is the image token: text like any other
+    after = policy([first] * 3, [[40, 41, 42], [50, 30, 52], [60, 61, 62]])
     assert ((before - after).abs() > 1e-4).tolist() == [[False] * 3, [False, True, True], [False] * 3]
     assert (before - policy([other] * 3, [[40, 41, 42], [50, 51, 52], [60, 61, 62]])).abs().amax(1).min() > 1e-3
 
 
-def test_the_tower_and_the_prompt_run_once_a_group_and_logits_come_in_chunks(policy, monkeypatch):
-    monkeypatch.setattr(policy_module, "LOGIT_CHUNK", 4)
+def test_the_tower_and_the_prompt_run_once_a_group_and_logits_come_in_chunks(tiny, family, monkeypatch):
+    policy = learner_for(tiny(family), family).policy
+    monkeypatch.setattr("cr3.fast.policy.LOGIT_CHUNK", 4)
     seen, tower = {"pictures": [], "decoder": [], "head": []}, policy.tower
     policy.tower = lambda pictures: seen["pictures"].append(len(pictures)) or tower(pictures)
     policy.model.get_decoder().norm.register_forward_hook(lambda _, x, y: seen["decoder"].append(y.shape[1]))
     policy.model.lm_head.register_forward_hook(lambda _, x, y: seen["head"].append(len(y)))
     one, mirror = prompts_for(policy, [PARTS[1], PARTS[1][::-1]])
     policy([one] * 3 + [mirror] * 3, COMPLETIONS[1] * 2)
-    assert seen == {"pictures": [2], "decoder": [len(one) + len(mirror) + 14], "head": [4, 4, 4, 2]}
+    pictures = len(parts_of(one, policy.model.config).pictures)
+    assert seen == {"pictures": [pictures], "decoder": [len(one) + len(mirror) + 14], "head": [4, 4, 4, 2]}
 
 
 def test_qwen_positions_worked_out_by_hand(tiny):
-    picture = policy_module.Picture(b"", [], {"image_grid_thw": torch.tensor([[1, 4, 6]])})
-    assert Processor(tiny("qwen")).positions([9, 9, *[3] * 6, 9, 9], [picture]).tolist() == [
+    picture = {"image_grid_thw": torch.tensor([[1, 4, 6]])}
+    assert grid_positions(Processor(tiny("qwen")).config, [9, 9, *[3] * 6, 9, 9], [picture]).tolist() == [
         [0, 1, 2, 2, 2, 2, 2, 2, 5, 6],
         [0, 1, 2, 2, 2, 3, 3, 3, 5, 6],
         [0, 1, 2, 3, 4, 2, 3, 4, 5, 6],
@@ -489,31 +510,31 @@ def test_tokens_are_drawn_in_proportion_from_the_whole_vocabulary():
     assert tokens.tolist() == [[1, 1, 3, 3, 3]]
 
 
-def test_a_completion_ends_at_any_stop_token_and_keeps_it(tiny, monkeypatch):
-    policy = learner_for(tiny("qwen"), "qwen").policy
+def test_a_completion_ends_at_any_stop_token_and_keeps_it(tiny, plain, monkeypatch):
+    policy = learner_for(tiny("qwen"), "qwen", plain=plain).policy
+    assert policy.stops == {2, 3, 4}  # the end of a turn, and the placeholders of an image and of a video
     script = iter([[5, 9, 5, 5], [7, 6, 5, 5], [6, 6, 5, 5], [6, 6, 7, 5]])  # a line a step, a column a completion
     policy.stops = {7, 9}
     monkeypatch.setattr("rollout.choose", lambda logp, _: torch.tensor([next(script)] * len(logp), device=DEVICE))
-    [group] = rollout(policy, prompts_for(policy)[:1], 4, group_size=4)
+    [group] = rollout(policy, prompts_for(policy)[:1], 4, group_size=4, seeds=[0])
     assert [c.tokens for c in group] == [[5, 7], [9], [5, 5, 5, 7], [5, 5, 5, 5]]
-    assert [c.cut_off for c in group] == [False, False, False, True]
+    assert [c.stopped for c in group] == [True, True, True, False]
     assert policy.text([607, 7]) == ""  # an id past the tokenizer's end, and a stop token
 
 
-@pytest.mark.parametrize(("seeds", "stage"), [([1, 2, 3], 1), ([1, 2, 3], 16), (None, 1)])  # 16 is a GPU's stage
-def test_the_fast_rollout_is_the_plain_one_token_for_token(policy, monkeypatch, seeds, stage):
-    monkeypatch.setitem(MIN_STAGE, DEVICE.type, stage)
-    policy.temperature = 0.5  # so that some completions begin alike, and share a lane of the cache
-    policy.stops = set(range(0, 608, 12))  # so that some stop early
-    prompts, group_size = prompts_for(policy), 3 if seeds else 1
-    fast = sum(rollout(policy, prompts, 20, group_size, seeds), [])
-    plain = []
-    for prompt, seed in zip(prompts, seeds or [None] * 3, strict=True):
-        plain += plain_rollout(policy, prompt, 20, group_size, seed)
-    for ours, theirs in zip(fast, plain, strict=True):
-        assert (ours.tokens, ours.cut_off) == (theirs.tokens, theirs.cut_off)
-        assert ours.logp == approx(theirs.logp, abs=1e-3)
-    assert len({len(completion.tokens) for completion in plain}) > 2 or not seeds
+@pytest.mark.parametrize("seeds", [[1, 2, 3], None])
+def test_the_rollout_is_the_naive_one_token_for_token(tiny, family, seeds):
+    model, stops, group_size = stock_model(tiny(family)), {3, 4, *range(0, 608, 12)}, 3 if seeds else 1
+    policies = [learner_for(tiny(family), family, plain=plain).policy for plain in (True, False)]
+    naive = []
+    for parts, seed in zip(PARTS, seeds or [None] * 3, strict=True):  # so cold that some begin alike, and share a lane
+        naive += stock_samples(model, policies[0].processor.stock, parts, 20, stops, group_size, seed, temperature=0.5)
+    for policy in policies:
+        policy.stops = stops  # so that some stop early
+        sampled = sum(rollout(policy, prompts_for(policy), 20, group_size, seeds, temperature=0.5), [])
+        for ours, (tokens, logps) in zip(sampled, naive, strict=True):
+            assert (ours.tokens, ours.stopped) == (tokens, tokens[-1] in stops) and ours.logp == approx(logps, abs=1e-3)
+    assert len({len(tokens) for tokens, _ in naive}) > 2 or not seeds
 
 
 def test_a_seed_fixes_a_prompts_samples_in_any_batch(policy):
@@ -547,7 +568,7 @@ def test_a_step_changes_what_it_should_and_nothing_else(tiny, family, freeze):
     }
     text = {name for name in before if any(part in name for part in ("language_model", "text_model", "lm_head"))}
     assert changed == text if freeze else changed > text and len(changed) > 0.9 * len(before)
-    assert [features.grad_fn for features in learner.policy.features.values()] == [None] * 2 * freeze
+    assert {features.grad_fn for features in learner.features.kept.values()} == ({None} if freeze else set())
 
 
 @pytest.mark.parametrize("sign", [1, -1])

@@ -12,6 +12,11 @@ from pathlib import Path
 import torch
 from safetensors.torch import load_file
 
+from cr3.fast.choice import load_policy
+from cr3.fast.policy import FastPolicy
+from cr3.model.prompts import Processor
+from oracle import DEVICE
+
 ROOT = Path(__file__).resolve().parents[1]
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 QUICK = "--steps 4 --batch-size 4 --group-size 3 --max-new-tokens 5 --val-size 3 --eval-every 2"
@@ -23,6 +28,13 @@ FORKS.set_forkserver_preload(["train", "evaluate", "transformers.models.qwen2_5_
 
 def flags(model, data, out, more=""):
     return ["--model", str(model), "--data", str(data), "--out", str(out), *QUICK.split(), *more.split()]
+
+
+def policy_of(name, processor=None, device=DEVICE, dtype=torch.float32, plain=False):
+    """As a command loads it, and on the device."""
+    policy = load_policy(processor or Processor(str(name)), device, dtype, plain)
+    assert isinstance(policy, FastPolicy) != plain
+    return policy.to(device, dtype)
 
 
 def random_reward(completion, answer, format_weight=1.0):
@@ -132,7 +144,7 @@ def assert_same_run(one, other, apart_from=()):
 
 def mmvp_triplets(real_data, file, count):
     """Real photos: an MMVP pair's question with each image's right option makes the two captions."""
-    import benchmarks
+    from cr3.evaluation import benchmarks
 
     items, records = benchmarks.load("mmvp", real_data / "mmvp", 2 * count), []
     for pair in zip(items[::2], items[1::2], strict=True):

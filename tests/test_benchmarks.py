@@ -11,10 +11,10 @@ import zipfile
 import pytest
 from pytest import approx
 
-import benchmarks
 import evaluate
-import scoring
 import tasks
+from cr3.evaluation import benchmarks, scoring
+from cr3.evaluation.predictions import read_predictions
 from helpers import write_lines
 from oracle import noise
 
@@ -262,7 +262,7 @@ def toolkit_reads(reply, options):
 
 
 def test_mmmu_replies_are_read_as_the_toolkit_reads_them_and_more(real_data):
-    items, replies = benchmarks.read_predictions("mmmu", real_data / "vlmevalkit_predictions/MMMU_DEV_VAL_qwenchat.tsv")
+    items, replies = read_predictions("mmmu", real_data / "vlmevalkit_predictions/MMMU_DEV_VAL_qwenchat.tsv")
     right, differing, more = 0, set(), 0
     for item, reply in zip(items, replies, strict=True):
         gold, (ours, correct) = item.question.answer, scoring.judge(item, reply)

@@ -4,36 +4,34 @@ import json
 import sys
 from concurrent.futures import ProcessPoolExecutor
 
-import stand_in
-
 import bench
-import fsdp
 import parity
+import stand_in
+from cr3 import launch
+from cr3.fast.gpu import graphs, layers
 from helpers import FORKS, command, run_ranks, torchrun
-from internals.gpu import graphs, layers
 
 
 def test_the_check_runs_under_torchrun_and_leaves_no_files(tmp_path):
     printed = command(torchrun("--nproc-per-node", 2, "tools/check_gpu.py", "--tiny", "--scratch", tmp_path))
     table = dict(line.strip("| ").split(" | ") for line in printed.splitlines() if " | " in line)
-    assert table["machine"].startswith("2 x cpu") and table["qwen: gaps from the stock forward"].startswith("ok")
-    assert "save" in table["cr3: seconds"] and "load" in table["cr3, resumed with --cuda-graphs: seconds"]
+    assert table["machine"].startswith("2 x cpu") and table["qwen: gaps from the plain policy"].startswith("ok")
+    assert "save" in table["cr3: seconds"] and "load" in table["cr3 --plain, resumed: seconds"]
     assert "estimated" in table["cr3: peak GB"] and table["cr3: a step beside TRL's"].endswith("x as fast")
-    assert "generate(): decoded tokens a second" in table
+    assert "TRL: decoded tokens a second" in table and "validation" in table["cr3: hours for the paper's run, computed"]
     assert list(tmp_path.iterdir()) == []
 
 
 def check_parity_with_seeded_faults(folder):
     stand_in.install()
-    with fsdp.ranks() as device:
+    with launch.ranks() as device:
         assert [result[:3] for _, result in parity.check("qwen", folder, device)] == ["ok:", "ok:"]
 
-        graphs.check = lambda *_: None
         graphs.Recording.replay = lambda self: self.eager().roll(1, 0)  # each lane gets its neighbour's result
         assert parity.graphs_against_eager(str(folder), device).startswith("FAILED")
 
         layers.rotate = lambda x, cos, sin: x
-        assert parity.against_stock(str(folder), device).startswith("FAILED")
+        assert parity.against_plain(str(folder), device).startswith("FAILED")
 
 
 def test_parity_passes_on_the_stand_in_and_fails_on_a_wrong_graph_or_kernel(tmp_path):

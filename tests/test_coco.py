@@ -4,9 +4,9 @@ from collections import Counter
 
 import pytest
 
-import benchmarks
 import coco
-import tasks
+from cr3.data.dataset import read_data
+from cr3.evaluation import benchmarks
 from helpers import lines, write_lines
 from oracle import noise
 
@@ -36,7 +36,7 @@ def listed(tmp_path):
 
 def made(source, out, *flags):
     coco.main([str(source), "--out", str(out), "--val=0.2", *flags])
-    return {name: tasks.read_data(out / name)[0] for name in FILES}
+    return {name: read_data(out / name)[0] for name in FILES}
 
 
 def test_pairs_are_alike_have_their_own_captions_and_share_no_photo_across_files(listed, tmp_path):

@@ -7,14 +7,12 @@ import shutil
 import pytest
 from pytest import approx
 
-import benchmarks
 import evaluate
-import scoring
 import tasks
+from cr3.evaluation import benchmarks, controls, scoring
+from cr3.model.prompts import Processor
 from helpers import run_ranks, write_lines
-from internals import controls
 from oracle import noise, stock_logp, stock_model
-from policy import Processor
 
 
 @pytest.fixture
@@ -116,7 +114,9 @@ def test_likelihoods_are_the_stock_forwards_on_the_blind_images(tiny, sugar, tmp
         for option in "AB":
             text = f"<think>Let me look.</think><answer>{option}</answer>" if think else option
             tokens = processor.tokenizer.encode(text, add_special_tokens=False)
-            expected[option] = stock_logp(model, processor, item.question.content(think), tokens).sum().item()
+            expected[option] = (
+                stock_logp(model, processor, item.question.content(None if think else ""), tokens).sum().item()
+            )
         assert json.loads(row["log_probs"]) == approx(expected, abs=1e-3)
         assert row["prediction"] == max(expected, key=expected.get)
         leads.append(expected["A"] - expected["B"])
@@ -153,5 +153,7 @@ def test_what_the_controls_cannot_do_is_refused():
     with pytest.raises(ValueError, match="tallyqa has none"):
         controls.blinded("tallyqa", counting)
     with pytest.raises(SystemExit):
-        evaluate.parse(["--score=mme=x", "--blind"])
-    assert evaluate.parse(["--model=a/b", "--benchmark=mme=x", "--blind", "--think"]).out.name == "a-b-think-blind"
+        evaluate.main(["--score=mme=x", "--blind"])
+    args = evaluate.flags.parse(["--model=a/b", "--benchmark=mme=x", "--blind"])
+    evaluate.flags.settle(args, trained_to_think=True, trained_instruction=None)
+    assert args.out.name == "a-b-think-blind"

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-import cpu_linear
+from cr3.fast import cpu_linear
 
 
 @pytest.mark.parametrize("convolve", [False, True])

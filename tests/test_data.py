@@ -10,6 +10,9 @@ from PIL import Image
 
 import scenes
 import tasks
+from cr3.data.dataset import read_data
+from cr3.data.images import load_image
+from cr3.training import splitting
 from helpers import lines, write_lines
 from oracle import noise
 
@@ -50,13 +53,13 @@ def jsonl(records, end="\n"):
 )
 def test_ordinary_files_read_as_clean_ones(records, tmp_path, save):
     (tmp_path / "saved.jsonl").write_bytes(save(records))
-    rows, _ = tasks.read_data(tmp_path / "saved.jsonl")
+    rows, _ = read_data(tmp_path / "saved.jsonl")
     expected = [(r["id"], tmp_path / r["image"], r["caption"], r["neg_caption"]) for r in records]
     assert [(row.id, row.image, row.caption, row.neg_caption) for row in rows] == expected
 
 
 def test_numbers_as_answers(tmp_path):
-    rows, _ = tasks.read_data(
+    rows, _ = read_data(
         write_lines(tmp_path / "q.jsonl", [{"images": [], "prompt": "?", "answer": a} for a in (0, 2.5, False)])
     )
     assert [row.answer for row in rows] == ["0", "2.5", "False"]
@@ -79,17 +82,17 @@ def test_image_modes(tmp_path, mode, ending):
     wide = (grey.astype(np.uint16) * 257).astype(">u2" if mode == "I;16B" else "<u2")
     image = Image.frombytes(mode, (16, 16), wide.tobytes()) if "16" in mode else Image.fromarray(grey).convert(mode)
     image.save(tmp_path / f"image.{ending}", lossless=True)
-    assert np.array_equal(tasks.load_image(tmp_path / f"image.{ending}"), np.stack([grey] * 3, -1))
+    assert np.array_equal(load_image(tmp_path / f"image.{ending}"), np.stack([grey] * 3, -1))
 
 
 def test_transparency_goes_on_white_and_photos_stand_upright(tmp_path):
     for mode, options in (("RGBA", {}), ("LA", {}), ("P", {"transparency": 0})):
         Image.new(mode, (2, 2)).save(tmp_path / "clear.png", **options)
-        assert tasks.load_image(tmp_path / "clear.png").getpixel((0, 0)) == (255, 255, 255)
+        assert load_image(tmp_path / "clear.png").getpixel((0, 0)) == (255, 255, 255)
     exif = Image.Exif()
     exif[0x0112] = 6
     noise(8, 4).transpose(Image.Transpose.ROTATE_90).save(tmp_path / "turned.png", exif=exif)
-    assert tasks.load_image(tmp_path / "turned.png").tobytes() == noise(8, 4).tobytes()
+    assert load_image(tmp_path / "turned.png").tobytes() == noise(8, 4).tobytes()
 
 
 def test_all_problems_are_listed_by_file_and_line(records, tmp_path):
@@ -112,7 +115,7 @@ def test_all_problems_are_listed_by_file_and_line(records, tmp_path):
     rows = [records[0] | change for change in cases.values()] + [records[1], question, question | {"answer": ""}]
     (tmp_path / "bad.jsonl").write_text(jsonl(rows) + '\n{"image": \n3\n')
     with pytest.raises(ValueError, match="13 problem") as error:
-        tasks.read_data(tmp_path / "bad.jsonl")
+        read_data(tmp_path / "bad.jsonl")
     for line, message in [
         *enumerate(cases, 1),
         (11, "are mixed"),
@@ -123,7 +126,7 @@ def test_all_problems_are_listed_by_file_and_line(records, tmp_path):
         assert re.search(f"bad.jsonl:{line}: .*{message}", str(error.value))
     (tmp_path / "empty.jsonl").write_text("\n")
     with pytest.raises(ValueError, match="empty.jsonl is empty"):
-        tasks.read_data(tmp_path / "empty.jsonl")
+        read_data(tmp_path / "empty.jsonl")
 
 
 @pytest.mark.parametrize("seed", range(30))
@@ -132,16 +135,16 @@ def test_a_split_loses_no_row_and_shares_no_image(seed):
     count = rng.choice([1, 2, 5, 60])
     rows = [tasks.Triplet(str(n), b"a%d" % n, "a", b"b%d" % n, "b") for n in range(count)]
     digests = {image: str(rng.randrange(rng.choice([2, 8]) * count)) for row in rows for image in row.images}
-    train, val = tasks.split(rows, digests, rng.choice([3, 1000]), seed)
+    train, val = splitting.split(rows, digests, rng.choice([3, 1000]), seed)
     assert train and sorted(train + val, key=lambda row: int(row.id)) == rows and (val or count < 60)
     assert not {digests[i] for row in train for i in row.images} & {digests[i] for row in val for i in row.images}
 
 
 def test_copies_of_an_image_are_found_by_content(records, tmp_path):
     noise(8, 8, 0).save(tmp_path / "copy.bmp")
-    rows, digests = tasks.read_data(write_lines(tmp_path / "t.jsonl", [records[0], records[1] | {"image": "copy.bmp"}]))
-    assert tasks.split(rows, digests, 1, 0)[1] == []
-    assert len(tasks.split(*tasks.read_data(write_lines(tmp_path / "t.jsonl", records)), 1, 0)[1]) == 1
+    rows, digests = read_data(write_lines(tmp_path / "t.jsonl", [records[0], records[1] | {"image": "copy.bmp"}]))
+    assert splitting.split(rows, digests, 1, 0)[1] == []
+    assert len(splitting.split(*read_data(write_lines(tmp_path / "t.jsonl", records)), 1, 0)[1]) == 1
 
 
 def test_test_scenes_are_set_aside_from_the_rest(tmp_path):
@@ -160,6 +163,6 @@ def test_scenes_are_seeded_never_repeat_and_show_their_captions(tmp_path):
         one, other = record["caption"].split(), record["neg_caption"].split()
         changed = sum(a != b for a, b in zip(one, other, strict=True))
         assert changed == {"swap-attributes": 2, "swap-positions": 4, "replace-word": 1}[record["id"].split("-", 1)[1]]
-        image = tasks.load_image(tmp_path / "a" / record["image"])
+        image = load_image(tmp_path / "a" / record["image"])
         seen = ["#{:02x}{:02x}{:02x}".format(*image.getpixel((x, 128))) for x in (64, 192)]
         assert seen == [scenes.COLOURS[word] for word in one if word in scenes.COLOURS]

@@ -13,14 +13,13 @@ import transformers
 from pytest import approx
 from test_trl import assert_same_loss, make_trainer
 
-import fsdp
 import random_models
 import rewards
-from helpers import ROOT, command, flags, history, random_reward, run_ranks
-from internals import families
-from internals.stock_check import check_against_stock
-from oracle import DEVICE, noise, stock_logp, stock_model
-from policy import Processor, load_policy
+from cr3 import fsdp
+from cr3.fast import families
+from cr3.model.prompts import Processor
+from helpers import ROOT, command, flags, history, policy_of, random_reward, run_ranks
+from oracle import noise, stock_logp, stock_model
 from rollout import rollout
 
 
@@ -82,30 +81,38 @@ def test_dynamic_sampling_fills_the_batch_with_untied_groups(tiny, scene_file, t
     assert step["tied_groups"] == 0.75 and step["grad_norm"] > 0
 
 
-def test_top_p_is_one_edit_for_both_samplers(tiny):
+def test_top_p_keeps_the_likeliest_tokens():
     module = edited_module("Top-p", "rollout.py")
     drawn = module.choose(torch.tensor([[0.05, 0.6, 0.02, 0.33]]).log(), torch.linspace(0, 0.999, 93)[None])
     assert drawn[0].bincount().tolist() == [0, 60, 0, 33]
 
-    policy = load_policy(tiny("qwen"), Processor(tiny("qwen"))).to(DEVICE)
-    prompt = policy.processor.prompt([noise(56, 56), "Which?"])
-    groups = [module.plain_rollout(policy, prompt, 4, 3, 0), *module.rollout(policy, [prompt], 4, 3, [0])]
-    groups += rollout(policy, [prompt], 4, 3, [0])
-    plain, fast, unedited = ([completion.tokens for completion in group] for group in groups)
-    assert plain == fast != unedited
+
+def train_after_a_variant(heading, argv):
+    if heading:
+        exec(edited(heading, "grpo.py"), vars(sys.modules["grpo"]))
+    edited_module(heading, "train.py").main(argv) if heading == "DAPO" else sys.modules["train"].main(argv)
+
+
+def test_the_variants_leave_supervised_steps_alone(tiny, scene_file, tmp_path):
+    found = []
+    for heading in (None, "DAPO", "Dr. GRPO"):
+        argv = flags(tiny("qwen"), scene_file, tmp_path, "--format-warmup 2 --steps 0 --val-size 0 --overwrite")
+        run_ranks(1, train_after_a_variant, heading, argv)
+        found.append(history(tmp_path))
+    assert found[0] == found[1] == found[2]
 
 
 def test_a_temperature_that_falls(tiny, scene_file, tmp_path, monkeypatch):
     monkeypatch.setattr(rewards, "score", random_reward)
     train, seen = edited_module("A temperature", "train.py"), []
-    train.rollout = lambda policy, *rest: seen.append(policy.temperature) or rollout(policy, *rest)
+    train.rollout = lambda policy, *rest: seen.append(rest[-1]) or rollout(policy, *rest)
     train.main(flags(tiny("qwen"), scene_file, tmp_path, "--steps 2 --val-size 0 --temperature 0.5"))
     assert seen == approx([0.495, 0.49005])
     assert all(step["logprob_gap"] < 1e-4 and step["grad_norm"] > 0 for step in history(tmp_path))
 
 
 def test_a_new_task_and_a_new_reward(tiny, scene_file, tmp_path):
-    shutil.copytree(ROOT / "internals", tmp_path / "internals")
+    shutil.copytree(ROOT / "cr3", tmp_path / "cr3")
     for file in ROOT.glob("*.py"):
         shutil.copy(file, tmp_path)
     (tmp_path / "tasks.py").write_text(edited("A new task", "tasks.py"))
@@ -137,11 +144,10 @@ def test_a_new_family(tmp_path, monkeypatch):
         transformers.LlavaConfig(vision_config=tower, text_config=text, image_token_index=3)
     ).save_pretrained(tmp_path)
 
-    llava = edited_module("Another model family", "internals/families.py").BY_MODEL_TYPE["llava"]
+    llava = edited_module("Another model family", "cr3/fast/families.py").BY_MODEL_TYPE["llava"]
     monkeypatch.setitem(families.BY_MODEL_TYPE, "llava", llava)
     parts = [noise(50, 40), noise(40, 50, 1), "Which?"]
-    policy = load_policy(str(tmp_path), processor := Processor(str(tmp_path)))
-    check_against_stock(policy)
+    policy = policy_of(str(tmp_path), processor := Processor(str(tmp_path)))
     [group] = rollout(policy, [prompt := processor.prompt(parts)], 4, group_size=3, seeds=[0])
     for completion, trained in zip(group, policy([prompt] * 3, [c.tokens for c in group]), strict=True):
         stock = stock_logp(stock_model(tmp_path), processor.stock, parts, completion.tokens).tolist()
@@ -159,11 +165,11 @@ def test_the_code_beside_each_equation_is_the_sources():
 
 def test_the_example_of_a_family_is_the_real_one():
     section = (ROOT / "docs/changing.md").read_text().split("\n## Another model family")[1]
-    assert re.search(r"(?s)```python\n(.*?)```", section)[1] in (ROOT / "internals/families.py").read_text()
+    assert re.search(r"(?s)```python\n(.*?)```", section)[1] in (ROOT / "cr3/fast/families.py").read_text()
 
 
 def test_links_lead_somewhere():
-    pages = [ROOT / "README.md", *ROOT.glob("docs/*.md")]
+    pages = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]
     links = [(page, link) for page in pages for link in re.findall(r"\]\((?!http)([^)]+)\)", page.read_text())]
     assert len(links) > 20
     for page, link in links:

@@ -1,28 +1,37 @@
 """Natural edits to the algorithm: each works, or fails with a sentence that says why."""
 
+import functools
+import importlib
+import sys
 from dataclasses import replace
 
 import pytest
 import torch
 from pytest import approx
+from test_docs import edited
 
-import fsdp
-import lora
 import tasks
 import train
-from helpers import exit_codes, flags, run_ranks, start_ranks
-from learner import Learner, Sample
+from cr3 import launch
+from cr3.errors import UserError
+from cr3.model import lora
+from cr3.model.export import export
+from cr3.model.prompts import Processor
+from cr3.training import supervised
+from cr3.training.batches import Batch, Sample
+from cr3.training.learner import Learner
+from cr3.training.settings import Settings
+from helpers import ROOT, exit_codes, flags, history, run_ranks, start_ranks, write_lines
 from oracle import DEVICE, assert_same_gradients, gradients, noise, stock_logp, stock_model
-from policy import Processor
+from policy import Policy
 from random_models import FAMILIES
 from rollout import rollout
-from settings import Settings
 
 PARTS = [noise(60, 60), "Which?"]
 
 
 def learner_and_prompt(model, device=DEVICE, **changes):
-    learner = Learner(Settings(model, max_grad_norm=1e9, **changes), Processor(model, 16384), device)
+    learner = Learner(Settings(model, **changes), Processor(model, 16384), device)
     return learner, learner.policy.processor.prompt(PARTS)
 
 
@@ -34,23 +43,25 @@ def test_an_advantage_for_each_token_goes_through_the_update(tiny):
     for tokens, advantage in cases:
         logp = stock_logp(model, learner.policy.processor.stock, PARTS, tokens)
         (-logp * torch.as_tensor(advantage).to(DEVICE)).sum().backward()
-    train.grpo_update(learner, Settings(""), [Sample(prompt, tokens, 1.0, each) for tokens, each in cases], lr=0.0)
+    train.grpo_update(
+        learner, Settings("", max_grad_norm=1e9), [Sample(prompt, tokens, 1.0, each) for tokens, each in cases], lr=0.0
+    )
     assert_same_gradients(found, gradients(model))
     with pytest.raises(ValueError, match=r"3 tokens has advantages of shape \[2\]"):
         train.grpo_update(learner, Settings(""), [Sample(prompt, [40, 41, 2], 1.0, [1.0, 2.0])], lr=0.0)
 
 
 def change_the_policy_during_a_run(model):
-    with fsdp.ranks() as device:
+    with launch.ranks() as device:
         learner, prompt = learner_and_prompt(model, device, dtype="bf16", beta=0.1)
-        learner.policy.temperature, learner.policy.stops = 0.25, set()
+        learner.policy.stops = {3, 4}
         with learner.sampler() as policy:
-            assert policy is not learner.policy and policy.stops == set()
-            [[completion]] = rollout(policy, [prompt], 4, seeds=[0])
+            assert policy is not learner.policy and policy.stops == {3, 4}
+            [[completion]] = rollout(policy, [prompt], 4, seeds=[0], temperature=0.25)
         expected = stock_logp(stock_model(model), policy.processor.stock, PARTS, completion.tokens, temperature=0.25)
         assert completion.logp == approx(expected.tolist(), abs=0.1)
-        batch = [Sample(prompt, completion.tokens, 1.0)]
-        assert learner.reference_logp(batch)[0].tolist() == approx(expected.tolist(), abs=0.1)
+        batch = Batch([Sample(prompt, completion.tokens, 1.0)], device)
+        assert learner.reference_logp(batch, 0.25)[0].tolist() == approx(expected.tolist(), abs=0.1)
 
         learner, _ = learner_and_prompt(model, device, dtype="bf16", lora_rank=2)
         with lora.adapters_off(learner.policy), learner.sampler() as policy:
@@ -64,46 +75,106 @@ def test_what_is_set_on_the_policy_reaches_the_samplers_copy_and_the_reference(t
 def test_settings_may_change_from_step_to_step(tiny):
     learner, _ = learner_and_prompt(tiny("qwen"), max_new_tokens=3)
     questions = [tasks.Question("", "", ("Which?",), "A")]
-    _, [group] = train.grpo_step(learner, replace(learner.settings, temperature=1e-3), questions, [0], lr=0.0)
-    assert len(set(group.texts)) == 1
-    learner.policy.temperature = 1.0  # the other way to change it, which unchanged settings must not undo
-    _, [group] = train.grpo_step(learner, learner.settings, questions, [0], lr=0.0)
-    assert len(set(group.texts)) > 4
-    with pytest.raises(ValueError, match="keeps no reference"):
+    _, [cold] = train.grpo_step(learner, replace(learner.settings, temperature=1e-3), questions, [0], lr=0.0)
+    _, [warm] = train.grpo_step(learner, learner.settings, questions, [0], lr=0.0)
+    assert len({each.text for each in cold.completions}) == 1 and len({each.text for each in warm.completions}) > 4
+    with pytest.raises(UserError, match="keeps no reference"):
         train.grpo_step(learner, replace(learner.settings, beta=0.1), questions, [0], lr=0.0)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-@pytest.mark.parametrize("order", ["f0 b0", "f0 b0 f1 b1", "f0 f1 b0 b1", "f0 l0 f1 b1", "f0 f1 b0 l1"])
-def test_a_plain_backward_after_encode_reaches_the_tower(tiny, family, order):
-    """f is a forward pass, b its loss.backward() and l learner.backward(loss)."""
+@pytest.mark.parametrize("order", ["f0 b0", "f0 b0 f1 b1", "f0 f1 b0 b1"])
+def test_backward_passes_in_any_order_reach_a_shared_tower(tiny, family, order):
+    """f is a forward pass, and b its loss.backward(). The optimizer is stepped directly."""
     learner, prompt = learner_and_prompt(tiny(family))
-    model, losses = stock_model(tiny(family)), {}
-    learner.encode([prompt])
+    model, losses, found = stock_model(tiny(family)), {}, {}
+    learner.optimizer.register_step_pre_hook(lambda *_: found.update(gradients(learner.policy.model)))
+    with learner.sampler(for_update=True) as policy:
+        rollout(policy, [prompt, learner.filler.prompt], 1)
+    assert learner.features.graphs
     for action, number in order.split():
         tokens = [40 + int(number), 2]
         if action == "f":
             losses[number] = learner.policy([prompt], [tokens]).sum()
             stock_logp(model, learner.policy.processor.stock, PARTS, tokens).sum().backward()
         else:
-            (torch.Tensor.backward if action == "b" else learner.backward)(losses[number])
-    assert_same_gradients(gradients(learner.policy.model), gradients(model))
-
-
-def test_stepping_the_optimizer_oneself_leaves_no_stale_features(tiny):
-    learner, prompt = learner_and_prompt(tiny("qwen"))
-    before = [parameter.clone() for parameter in learner.parameters]
-    learner.encode([prompt, learner.policy.filler])
-    learner.backward(learner.logp([Sample(prompt, [40, 2], 1.0)]).sum())
+            losses[number].backward()
     learner.optimizer.step()
-    assert not learner.policy.features and not any(map(torch.equal, before, learner.parameters))
+    assert_same_gradients(found, gradients(model))
+    assert not learner.features.kept
+
+
+EDITS = {  # a file, a line of it, and what a researcher might write in its place
+    "the batch's deviation": ("grpo.py", "centred / (variance.sqrt() + 1e-4)", "centred / (rewards.std() + 1e-4)"),
+    "stopping at </answer>": (
+        "rollout.py",
+        "completion.stopped = token in policy.stops",
+        'completion.stopped = token in policy.stops or "</answer>" in policy.text(completion.tokens)',
+    ),
+    "top-p": ("rollout.py", None, None),  # as docs/changing.md has it
+}
+
+
+def first_step_after(edit, argv):
+    if edit:
+        name, old, new = EDITS[edit]
+        source = (ROOT / name).read_text()
+        assert old is None or source.count(old) == 1
+        exec(source.replace(old, new) if old else edited("Top-p", name), vars(sys.modules[name.removesuffix(".py")]))
+        importlib.reload(train)
+    train.main(argv)
+
+
+@pytest.fixture(scope="module")
+def first_steps(tmp_path_factory, tiny):
+    """Of a model that is right on some questions more often than on others, and goes on after its answer."""
+    folder = tmp_path_factory.mktemp("edits")
+    learner, _ = learner_and_prompt(tiny("qwen", spread=0.05), freeze_vision=True)
+    replies = [f"<answer>{answer}</answer> First" for answer in "AAAB"]
+    for step in range(30):
+        question = tasks.Question("", "", ("Which?",), "")
+        supervised.teach(learner, learner.settings, [question], [replies], "", lr=0.01 * (1 - step / 30))
+    export(folder / "model", learner.policy.model, learner.policy.processor)
+    data = write_lines(folder / "q.jsonl", [{"prompt": "Which?", "answer": answer} for answer in "ABAB"])
+
+    @functools.cache
+    def first_step(edit, policy):
+        more = f"--steps 1 --val-size 0 --group-size 16 --max-new-tokens 12 --instruction= --overwrite {policy}"
+        run_ranks(1, first_step_after, edit, flags(folder / "model", data, folder / "run", more))
+        return history(folder / "run")[0]
+
+    return first_step
+
+
+@pytest.mark.parametrize("edit", EDITS)
+def test_an_edit_changes_training_and_alike_on_both_policies(first_steps, edit):
+    before, fast, plain = first_steps(None, ""), first_steps(edit, ""), first_steps(edit, "--plain")
+    assert fast["grad_norm"] != approx(before["grad_norm"], rel=0.005) and before["grad_norm"] > 0
+    for key in ("grad_norm", "length", "reward", "entropy"):
+        assert plain[key] == approx(fast[key], rel=1e-4)
+        assert first_steps(None, "--plain")[key] == approx(before[key], rel=1e-4)
+
+
+def train_after_an_edit_of_the_policy(argv):
+    forward = Policy.forward
+    Policy.forward = lambda *arguments: 2 * forward(*arguments)
+    train.main(argv)
+
+
+def test_after_an_edit_of_the_plain_policy_the_run_says_so_and_uses_it(tiny, scene_file, tmp_path):
+    argv = flags(tiny("qwen"), scene_file, tmp_path / "run", "--method sft --steps 1 --val-size 0 --overwrite")
+    train.main(argv)
+    [before] = history(tmp_path / "run")
+    run_ranks(1, train_after_an_edit_of_the_policy, argv, log=tmp_path / "log")
+    assert history(tmp_path / "run")[0]["loss"] == approx(2 * before["loss"], rel=1e-4)
+    assert "Using the plain policy, since the fast one disagrees" in (tmp_path / "log-0").read_text()
 
 
 SKIPS = {  # an edit of train.py that only rank 1 acts on, and the two calls that the ranks then come to
-    "a step": ("        if step > run.first_step:", "sampler()", "the end of step 1"),
-    "a micro-batch": ("            logp = learner.logp(batch)  # every rank; [n, T]\n", "forward", "optimizer_step()"),
-    "a backward pass": ("            learner.backward(loss)  # every rank\n", "a backward pass", "optimizer_step()"),
-    "a validation batch": ("            if stopping():", "stopping()", "summarise_validation()"),
+    "a step": ("            if step > run.first_step:", "sampler()", "the end of step 1"),
+    "a micro-batch": ("            logp = learner.logp(batch, settings.temperature)", "forward", "optimizer_step()"),
+    "a backward pass": ("            loss.backward()\n", "a backward pass", "optimizer_step()"),
+    "a validation": ("            if run.validation_is_due(step):", "sampler()", "the end of step 0"),
 }
 
 
@@ -112,7 +183,7 @@ def train_with_a_continue(before, argv):
         source = file.read()
     indent = " " * (len(before) - len(before.lstrip()))
     assert source.count(before) == 1
-    condition = "fsdp.rank() == 1" + " and step == 1" * ("run." in before)
+    condition = "fsdp.rank() == 1" + " and step == 1" * ("first_step" in before)
     exec(source.replace(before, f"{indent}if {condition}: continue\n{before}"), vars(train))
     train.main(argv)
 

@@ -11,15 +11,18 @@ import pytest
 from pytest import approx
 
 import ask
-import benchmarks
 import evaluate
 import experiments
+import grid
 import report
-import rollout
 import tasks
+from cr3 import greedy
+from cr3.data.dataset import read_data
+from cr3.evaluation import benchmarks
+from cr3.evaluation.predictions import read_predictions, write_predictions
+from cr3.model.prompts import Processor
 from helpers import QUICK, flags, lines, run_ranks, train_with_random_reward, write_lines
 from oracle import stock_generate, stock_model
-from policy import Processor
 
 
 def arguments(model, data, out):
@@ -41,27 +44,28 @@ def test_replies_are_generates_on_one_rank_or_two_and_can_be_scored_again(tiny, 
         )
     evaluate.main([f"--score=triplets={tmp_path}/1/triplets.tsv", f"--out={tmp_path}/again"])
     one, two, again = (json.loads((tmp_path / name / "results.json").read_text()) for name in ("1", "2", "again"))
-    assert one == two == {"triplets": again["triplets"] | {"limit": 12}}
+    asked = {"limit": 12, "think": think, "max_pixels": 16384, "max_new_tokens": 4, "bf16": 0, "cut_off": 100}
+    assert one == two == {"triplets": again["triplets"] | asked}
     model, processor = stock_model(tiny("qwen")), Processor(tiny("qwen"), 16384).stock
     expected = [
-        stock_generate(model, processor, i.question.content(think), 4)
+        stock_generate(model, processor, i.question.content(None if think else ""), 4)
         for i in benchmarks.load("triplets", scene_file, 12)
     ]
     for name in "12":
-        replies = benchmarks.read_predictions("triplets", tmp_path / name / "triplets.tsv")[1]
+        replies = read_predictions("triplets", tmp_path / name / "triplets.tsv")[1]
         assert replies == [processor.tokenizer.decode([t for t in tokens if t != 2]) for tokens in expected]
 
 
 def test_an_interrupted_evaluation_resumes_and_other_weights_are_refused(tiny, scene_file, tmp_path, monkeypatch):
-    asked, original = [], rollout.rollout
+    asked, original = [], greedy.rollout
 
     def interrupted(policy, prompts, limit):
-        asked.append(len(prompts))
-        if len(asked) == 2:
+        asked.extend([len(prompts)] if prompts else [])
+        if len(asked) == 2 and prompts:
             raise KeyboardInterrupt
         return original(policy, prompts, limit)
 
-    monkeypatch.setattr(rollout, "rollout", interrupted)
+    monkeypatch.setattr(greedy, "rollout", interrupted)
     model = shutil.copytree(tiny("qwen"), tmp_path / "model")
     argv = arguments(str(model), scene_file, tmp_path / "out")
     with pytest.raises(SystemExit, match="same command"):
@@ -70,9 +74,7 @@ def test_an_interrupted_evaluation_resumes_and_other_weights_are_refused(tiny, s
         file.write('\n{"key": "to')
     evaluate.main(argv)
     evaluate.main(argv)
-    assert (
-        asked == [5, 5, 5, 2] and len(benchmarks.read_predictions("triplets", tmp_path / "out/triplets.tsv")[1]) == 12
-    )
+    assert asked == [5, 5, 5, 2] and len(read_predictions("triplets", tmp_path / "out/triplets.tsv")[1]) == 12
     shutil.copy(f"{tiny('qwen', spread=0.05)}/model.safetensors", model)
     with pytest.raises(SystemExit, match="another model"):
         evaluate.main(argv)
@@ -80,9 +82,9 @@ def test_an_interrupted_evaluation_resumes_and_other_weights_are_refused(tiny, s
 
 def test_table_3s_average(scene_file, tmp_path):
     items = benchmarks.load("triplets", scene_file, 4)
-    benchmarks.write_predictions(tmp_path / "four.tsv", items, ["A", "B", "First", "First"])
+    write_predictions(tmp_path / "four.tsv", items, ["A", "B", "First", "First"])
     pair = [type(item)(item.question, "1", {"pair": ""}, item.options) for item in items[:2]]
-    benchmarks.write_predictions(tmp_path / "pair.tsv", pair, "AB")
+    write_predictions(tmp_path / "pair.tsv", pair, "AB")
     for name, file in (("mmvp", "pair"), ("cola", "four"), ("winoground", "four")):
         evaluate.main([f"--score={name}={tmp_path}/{file}.tsv", f"--out={tmp_path}"])
     assert json.loads((tmp_path / "results.json").read_text())["table3"]["score"] == approx(300 / 7)
@@ -96,10 +98,10 @@ def test_the_grid_pairs_table_3s_average_and_shows_the_papers(scene_file, tmp_pa
     pairs = [type(item)(item.question, item.unit, {"pair": ""}, item.options) for item in items if "A" in item.options]
     for variant, second in (("cr3", "Second"), ("base", "First")):
         (folder := tmp_path / variant / "eval").mkdir(parents=True)
-        benchmarks.write_predictions(folder / "mmvp.tsv", pairs, "ABAA" * 12)
+        write_predictions(folder / "mmvp.tsv", pairs, "ABAA" * 12)
         for name in ("cola", "winoground"):
             replies = ["A", "B", "First", second, "A", "A", "First", "First"] * 12
-            benchmarks.write_predictions(folder / f"{name}.tsv", items, replies)
+            write_predictions(folder / f"{name}.tsv", items, replies)
         evaluate.main([*(f"--score={file.stem}={file}" for file in folder.glob("*.tsv")), f"--out={folder}"])
     args = argparse.Namespace(model="Qwen/Qwen2.5-VL-3B-Instruct", out=tmp_path, against="cr3", benchmark={})
     ours, papers, _, gap = experiments.table(args, ["base"]).splitlines()[2].split(" | ")[2:]
@@ -111,7 +113,7 @@ def test_the_grid_pairs_table_3s_average_and_shows_the_papers(scene_file, tmp_pa
 
 
 def test_ask_shows_the_models_reply(tiny, scene_file, capsys):
-    row = tasks.read_data(scene_file)[0][0]
+    row = read_data(scene_file)[0][0]
     ask.main(
         [
             "--model",
@@ -128,7 +130,7 @@ def test_ask_shows_the_models_reply(tiny, scene_file, capsys):
     )
     processor = Processor(tiny("qwen")).stock
     tokens = stock_generate(
-        stock_model(tiny("qwen")), processor, tasks.make_question(row, "vg-tcr", False).content(True), 5
+        stock_model(tiny("qwen")), processor, tasks.make_question(row, "vg-tcr", False).content(), 5
     )
     assert processor.tokenizer.decode(tokens).strip() in capsys.readouterr().out
 
@@ -182,8 +184,8 @@ def test_the_whole_grid_runs_and_skips_what_is_finished(tiny, scene_file, tmp_pa
         "--evaluate-flags=--limit 4 --max-new-tokens 3",
     ]
     experiments.main([*argv, "--dry-run"])
-    assert len(capsys.readouterr().out.splitlines()) == 27 and not list(tmp_path.iterdir())
-    monkeypatch.setattr(experiments, "subprocess", type("Fake", (), {"run": forked}))
+    assert capsys.readouterr().out.count(".py --model") == 27 and not list(tmp_path.iterdir())
+    monkeypatch.setattr(grid, "subprocess", type("Fake", (), {"run": forked}))
     experiments.main(argv)
     experiments.main(argv)
     table = (tmp_path / "results.md").read_text()
@@ -196,7 +198,7 @@ def test_the_whole_grid_runs_and_skips_what_is_finished(tiny, scene_file, tmp_pa
     assert (
         json.loads((tmp_path / "beta-0.04/config.json").read_text())["beta"] == 0.04 and "+0.0 (+0.0 to +0.0)" in table
     )
-    with pytest.raises(SystemExit, match="other settings"):
+    with pytest.raises(SystemExit, match="differ in their settings"):
         experiments.main([*argv, "--seed", "1"])
-    with pytest.raises(SystemExit, match="other triplets"):
+    with pytest.raises(SystemExit, match="differ in their triplets"):
         experiments.main([*argv, f"--benchmark=triplets={scene_file}"])

@@ -7,11 +7,12 @@ from statistics import mean, stdev
 from types import SimpleNamespace
 
 import pytest
-from released_tools import released_tool
 
-import benchmarks
 import evaluate
 import experiments
+from cr3.evaluation import benchmarks
+from cr3.evaluation.predictions import write_predictions
+from cr3.report import comparison
 
 RIGHT = {"base": 2, "cr3": 10, "cr3-seed-1": 14, "cr3-seed-2": 15, "sft": 8, "sft-seed-1": 9, "sft-seed-2": 14}  # of 20
 
@@ -31,12 +32,13 @@ def grid(scene_file, tmp_path, monkeypatch):
         out = Path(command[command.index("--out") + 1])
         if command[1].endswith("train.py"):
             (out / "model").mkdir(parents=True)
+            (out / "model/config.json").touch()
         else:
             items = benchmarks.load("vsr", tmp_path / "vsr")
             right = RIGHT[out.parent.name]
             wrong = "Yes, it is." if out.parent.name == "sft" and "--bare-word" in command else "No"
             out.mkdir(parents=True)
-            benchmarks.write_predictions(out / "vsr.tsv", items, ["Yes"] * right + [wrong] * (20 - right))
+            write_predictions(out / "vsr.tsv", items, ["Yes"] * right + [wrong] * (20 - right))
             evaluate.main([f"--score=vsr={out}/vsr.tsv", f"--out={out}", *{"--bare-word"} & set(command)])
         return subprocess.CompletedProcess(command, 0)
 
@@ -45,7 +47,7 @@ def grid(scene_file, tmp_path, monkeypatch):
         experiments.main(f"--model=~/m --out=~/grid --benchmark vsr=~/vsr --variants base sft cr3 {flags}".split())
         return list(ran)
 
-    monkeypatch.setattr(experiments, "subprocess", SimpleNamespace(run=run))
+    monkeypatch.setattr("grid.subprocess", SimpleNamespace(run=run))
     return main
 
 
@@ -81,7 +83,7 @@ def test_a_paired_gap_reads_replies_as_the_scores_did(grid, tmp_path):
     assert (ours, gap) == ("40.0", "-10.0 (-25.0 to +0.0)")  # of Binomial(20, 0.1), 12% is 0 and 4% is over 4
     folder = tmp_path / "grid/cr3/eval"
     evaluate.main([f"--score=vsr={folder}/vsr.tsv", f"--out={folder}"])
-    assert experiments.intervals("vsr", tmp_path / "grid/sft", folder.parent)[1] == ""
+    assert comparison.intervals("vsr", tmp_path / "grid/sft/eval", folder)[1] == ""
 
 
 def test_a_tilde_is_the_home_folder(grid, tmp_path):
@@ -94,7 +96,10 @@ def test_a_tilde_is_the_home_folder(grid, tmp_path):
     ("name", "content"),
     [
         ("results.md", "# My results\n"),
-        ("results.md", experiments.header("score, 95% interval", "cr3") + "\nSo SFT is worse.\n"),
+        (
+            "results.md",
+            comparison.table_line(*comparison.header("score, 95% interval", "cr3")) + "\nSo SFT is worse.\n",
+        ),
         ("recipe.json", '{"settings": ["flour", "eggs"]}'),
         ("recipe.json", "[" * 5000),
     ],
@@ -117,13 +122,4 @@ def test_broken_json_is_named(grid, tmp_path, name):
 
 
 def test_a_label_stays_in_its_cell_as_text():
-    assert experiments.table_line("vsr-a|<b>", "1") == "| vsr-a&#124;&#60;b> | 1 |\n"
-
-
-def test_a_grid_of_the_release_is_continued(grid, tmp_path):
-    released = released_tool(experiments)
-    released["subprocess"] = experiments.subprocess
-    flags = f"--model {tmp_path}/m --out {tmp_path}/grid --benchmark vsr={tmp_path}/vsr --variants base sft cr3"
-    released["main"](flags.split())
-    theirs = (tmp_path / "grid/results.md").read_text()
-    assert grid() == [] and (tmp_path / "grid/results.md").read_text() == theirs
+    assert comparison.table_line("vsr-a|<b>", "1") == "| vsr-a&#124;&#60;b> | 1 |\n"

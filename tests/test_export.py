@@ -14,13 +14,14 @@ from safetensors import safe_open
 from safetensors.torch import load_file
 
 import ask
-import checkpoint
 import evaluate
-import fsdp
 import train
-from helpers import ON_CPU, ROOT, assert_same_run, flags, run_ranks, train_with_random_reward, weights
+from cr3 import fsdp
+from cr3.errors import UserError
+from cr3.model import export
+from cr3.model.prompts import Processor
+from helpers import ON_CPU, ROOT, assert_same_run, flags, policy_of, run_ranks, train_with_random_reward, weights
 from oracle import noise, stock_inputs, stock_model
-from policy import Processor, load_policy
 
 TRANSFORMERS_4 = Path(sys.prefix) / "transformers-4"
 SFT = "--method sft --steps 1 --val-size 0 --batch-size 2"
@@ -99,14 +100,14 @@ def test_a_head_that_is_falsely_said_to_be_tied_is_exported_as_untied(tiny, scen
 @pytest.mark.parametrize("change", ["a token", "the config", "the source is gone"])
 def test_an_export_is_whole_when_the_sources_files_no_longer_describe_it(tiny, tmp_path, change):
     source = str(shutil.copytree(tiny("qwen"), tmp_path / "source"))
-    policy = load_policy(source, Processor(source, 16384))
+    policy = policy_of(source, Processor(source, 16384))
     if change == "a token":
         policy.processor.tokenizer.add_tokens(["<box>"])
     elif change == "the config":
         policy.model.config.text_config.rms_norm_eps = 0.5
     else:
         shutil.rmtree(source)
-    checkpoint.export(tmp_path / "model", policy.model, policy.processor.stock, dict)
+    export(tmp_path / "model", policy.model, policy.processor)
     again = Processor(str(tmp_path / "model"))
     assert len(again.tokenizer) == len(policy.processor.tokenizer) and again.max_pixels == 16384
     assert again.config.text_config.rms_norm_eps == policy.model.config.text_config.rms_norm_eps
@@ -115,9 +116,9 @@ def test_an_export_is_whole_when_the_sources_files_no_longer_describe_it(tiny, t
 def test_what_a_run_adds_to_the_config_leaves_the_rest_as_the_source_had_it(tiny, tmp_path):
     source = shutil.copytree(tiny("qwen"), tmp_path / "source")
     edit_json(source / "config.json", transformers_version="4.41.2")
-    policy = load_policy(str(source), Processor(str(source), 20000))
+    policy = policy_of(str(source), Processor(str(source), 20000))
     policy.model.config.cr3_instruction = "Be brief."
-    checkpoint.export(tmp_path / "model", policy.model, policy.processor.stock, dict)
+    export(tmp_path / "model", policy.model, policy.processor)
     before, after = (json.loads((folder / "config.json").read_text()) for folder in (source, tmp_path / "model"))
     assert after == before | {"cr3_max_pixels": 20000, "cr3_instruction": "Be brief."}
 
@@ -145,7 +146,7 @@ def test_peft_loads_the_adapter_with_the_exports_logits(tiny, scene_file, tmp_pa
 def assert_is_the_export(name, export):
     processor = Processor(str(name))
     assert processor.max_pixels == 16384
-    ours, theirs = load_policy(str(name), processor).model, stock_model(export).cpu()
+    ours, theirs = policy_of(str(name), processor).model, stock_model(export).cpu()
     torch.testing.assert_close(dict(ours.named_parameters()), dict(theirs.named_parameters()), atol=0, rtol=0)
 
 
@@ -197,7 +198,7 @@ def test_bf16_keeps_an_adapter_that_merging_would_round_away(stopped, scene_file
     monkeypatch.setattr(evaluate, "greedy_replies", lambda policy, questions, **_: asked.append(policy) or ["A"] * 4)
     evaluate.main([f"--model={step}", f"--benchmark=triplets={scene_file}", "--limit=4", "--bf16", f"--out={tmp_path}"])
     got = asked[0].model.state_dict()
-    base = load_policy(str(stopped.parent / "models/base"), Processor(str(step))).model.state_dict()
+    base = policy_of(str(stopped.parent / "models/base"), Processor(str(step))).model.state_dict()
     assert all(torch.equal(got[name], base[name].bfloat16()) for name in base)
     adapters = load_file(stopped / "two/adapter/adapter_model.safetensors")
     assert len(got) == len(base) + len(adapters)
@@ -223,10 +224,10 @@ def test_a_checkpoint_keeps_its_instruction_and_refuses_other_base_weights(tiny,
         trained(base, scene_file, tmp_path / "run", "--freeze-vision --instruction Guess.") / "checkpoints/step-1"
     )
     assert Processor(step).instruction == Processor(str(tmp_path / "run/model")).instruction == "Guess."
-    load_policy(step, Processor(step))
+    policy_of(step, Processor(step))
     shutil.copy(Path(tiny("qwen", spread=0.05)) / "model.safetensors", base)
-    with pytest.raises(OSError, match="the weights of .*base are not those that it was trained from"):
-        load_policy(step, Processor(step))
+    with pytest.raises(UserError, match="the weights of .*base are not those that it was trained from"):
+        policy_of(step, Processor(step))
 
 
 def test_an_evaluation_does_not_reuse_the_replies_of_a_replaced_checkpoint(stopped, scene_file, tmp_path, monkeypatch):

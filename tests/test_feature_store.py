@@ -5,9 +5,13 @@ from unittest.mock import Mock
 import pytest
 import torch
 
-from helpers import assert_same_run, flags, train_with_random_reward
+from cr3.errors import UserError
+from cr3.fast.features import Features
+from cr3.fast.packing import parts_of
+from cr3.model.loading import vision_parameters
+from cr3.model.prompts import Processor
+from helpers import assert_same_run, flags, policy_of, train_with_random_reward
 from oracle import noise
-from policy import Processor, load_policy
 
 
 @pytest.fixture
@@ -19,10 +23,11 @@ def store(tmp_path, monkeypatch):
 def features(model, max_pixels=65536, seed=0, nudge=0.0, dtype=torch.float32, frozen=True):
     """From a policy of its own, and whether the tower ran."""
     processor = Processor(str(model), max_pixels)
-    policy = load_policy(str(model), processor, freeze_vision=frozen).to(dtype)
-    next(iter(policy.vision_parameters())).data += nudge
+    policy = policy_of(model, processor, dtype=dtype)
+    next(iter(vision_parameters(policy.model))).data += nudge
     policy.tower = Mock(wraps=policy.tower)
-    return policy.features_of([processor.picture(noise(200, 150, seed))]), policy.tower.called
+    pictures = parts_of(processor.prompt([noise(200, 150, seed)]), processor.config).pictures
+    return Features(frozen).of(pictures, policy), policy.tower.called
 
 
 def test_features_are_reused_only_for_the_same_tower_and_pixels(tiny, store):
@@ -45,8 +50,8 @@ def test_a_damaged_file_and_a_folder_that_cannot_be_made_are_named(tiny, store, 
     features(tiny("qwen"))
     [file] = store.glob("*/*")
     file.write_bytes(file.read_bytes()[:-1])
-    with pytest.raises(OSError, match=f"{file.name} is damaged: delete it"):
+    with pytest.raises(UserError, match=f"{file.name} is damaged: delete it"):
         features(tiny("qwen"))
     monkeypatch.setenv("CR3_FEATURE_CACHE", str(file))
-    with pytest.raises(OSError, match="set CR3_FEATURE_CACHE to another folder"):
+    with pytest.raises(UserError, match="set CR3_FEATURE_CACHE to another folder"):
         features(tiny("qwen"))

@@ -17,8 +17,8 @@ from PIL import Image
 from pytest import approx
 
 import filter_data
-import shards
-import tasks
+from cr3.data.dataset import read_data
+from cr3.filtering import shards
 from helpers import command, lines, mmvp_triplets, torchrun, write_lines
 
 TEXT, IMAGE = "sentence-transformers/all-MiniLM-L6-v2", "facebook/dinov2-small"
@@ -29,7 +29,7 @@ MODELS = ["--text-model", TEXT, "--image-model", IMAGE]
 def samples(scene_file):
     """Twelve samples: every fourth has unlike captions, and the one after it unlike images."""
     found = {}
-    for n, row in enumerate(tasks.read_data(scene_file)[0][:12]):
+    for n, row in enumerate(read_data(scene_file)[0][:12]):
         Image.effect_mandelbrot((90, 60), (-2, -1, 1, 1), 20 + n).save(other := io.BytesIO(), "JPEG")
         found[f"{n:03}"] = {
             "image": row.image.read_bytes(),
@@ -66,7 +66,7 @@ def run(source, out, more=""):
 def kept(out):
     return [
         (row.caption, row.image.read_bytes(), row.neg_image.read_bytes())
-        for row in tasks.read_data(out / "triplets.jsonl")[0]
+        for row in read_data(out / "triplets.jsonl")[0]
     ]
 
 

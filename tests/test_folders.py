@@ -9,10 +9,8 @@ import shutil
 import sys
 
 import pytest
-from test_released import release  # noqa: F401
 
 import evaluate
-import rollout
 import scenes
 from commands import (
     contents,
@@ -24,8 +22,9 @@ from commands import (
     run_scenes,
     run_train,
 )
-from helpers import ROOT, command, exit_codes, history, lines, start_ranks, write_lines
-from internals import folders, publishing
+from cr3 import folders, publishing
+from cr3.errors import UserError
+from helpers import exit_codes, lines, start_ranks, write_lines
 
 BESIDE = """
     notes.txt .lock model.old/a model.partial/a config.partial results.partial triplets.partial evaluation.partial
@@ -77,7 +76,7 @@ def test_any_commands_kills_and_flags_leave_a_users_files_byte_for_byte(tiny, da
             point = out, rng.randint(1, 90 if function is run_train else 25)
             outcomes += exit_codes(start_ranks(1, killed, point, function, *arguments))
         else:
-            with contextlib.suppress(SystemExit, FileExistsError):
+            with contextlib.suppress(SystemExit, UserError):
                 function(*arguments)
                 outcomes.append(0)
         assert contents(out).items() >= mine.items(), (function, more)
@@ -135,7 +134,7 @@ def test_a_run_works_around_a_users_files_and_follows_the_umask(do, tmp_path):
 )
 def test_a_users_file_in_the_way_is_named_and_nothing_is_written(do, tmp_path, function, more, name):
     mine = plant(tmp_path / "out", name)
-    with pytest.raises((SystemExit, FileExistsError), match=f"out/{name.split('/')[0]}.*move .* away"):
+    with pytest.raises((SystemExit, UserError), match=f"out/{name.split('/')[0]}.*move .* away"):
         do(function, more)
     assert contents(tmp_path / "out") == mine
 
@@ -154,20 +153,20 @@ def test_a_file_that_the_user_has_edited_or_copied_is_theirs(do, tmp_path):
         (run_scenes, "", out / "scenes"),
         (run_report, "", out),
     ]:
-        with pytest.raises((SystemExit, FileExistsError), match="away"):
+        with pytest.raises((SystemExit, UserError), match="away"):
             do(function, more, out=folder)
     assert contents(tmp_path) == before and contents(out).items() >= mine.items()
 
 
 @pytest.mark.parametrize("function", [run_train, run_evaluate, run_filter, run_scenes])
 def test_a_folder_in_use_is_refused(do, tmp_path, function):
-    with folders.claim(tmp_path / "out", "other"), pytest.raises((SystemExit, OSError), match="another run is writ"):
+    with folders.claim(tmp_path / "out", "other"), pytest.raises((SystemExit, UserError), match="another run is writ"):
         do(function)
     assert not contents(tmp_path / "out")
 
 
 def filter_as_a_rank(*arguments):
-    from internals.filtering import ranks, saving, turns
+    from cr3.filtering import ranks, saving, turns
 
     for module in (sys.modules["filter_data"], ranks, saving, turns):  # the fork server may have imported them
         module.RANK, module.RANKS = int(os.environ["RANK"]), 2
@@ -198,7 +197,7 @@ def test_a_second_source_is_refused_but_a_moved_one_is_not(do, data, tmp_path, m
 
 def test_a_result_is_not_replaced_by_less_or_by_another_files(do, data, tmp_path, monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(SystemExit, match="no memory"):
-        patch.setattr(rollout, "rollout", lambda *_: sys.exit("no memory"))
+        patch.setattr("cr3.greedy.rollout", lambda *_: sys.exit("no memory"))
         do(run_evaluate, "--think")  # has no reply, and so no hold on the folder
     do(run_evaluate, "--limit 4")
     before = contents(out := do(run_evaluate))
@@ -227,57 +226,3 @@ def test_checkpoints_and_the_model_may_be_links(do, tmp_path):
         assert sorted(os.listdir(tmp_path / "disk/checkpoints")) == ["a", *(f"step-{step}" for step in steps)]
         assert (tmp_path / "disk/model/model.safetensors").exists()
     assert contents(tmp_path / "disk").items() >= mine.items()
-
-
-WITH_THE_RELEASE = """
-import sys; from pathlib import Path
-sys.path.insert(0, "tools")
-from commands import *
-model, data, out = sys.argv[1], sys.argv[2], Path(sys.argv[3])
-run_scenes(model, data, out / "run/scenes", "0 1")
-run_train(model, data, out / "run")
-run_report(model, data, out / "run")
-run_evaluate(model, data, out / "evaluation", "--limit 8")
-run_filter(model, data, out / "filtered")
-"""
-
-
-def test_the_releases_folders_are_recognised(release, do, tiny, data, tmp_path, capsys):  # noqa: F811
-    shutil.copy(ROOT / "tests/commands.py", release)
-    command([sys.executable, "-c", WITH_THE_RELEASE, tiny("qwen"), data, tmp_path], cwd=release)
-    run, evaluation, filtered = (tmp_path / name for name in ("run", "evaluation", "filtered"))
-    resumed, pruned, damaged = (shutil.copytree(run, tmp_path / name) for name in ("resumed", "pruned", "damaged"))
-
-    mine = plant(run, BESIDE)
-    do(run_scenes, "1", out=run / "scenes")
-    do(run_train, "--overwrite --steps 1", out=run)
-    left = contents(run)
-    assert left.items() >= mine.items() and len(history(run)) == 1
-    assert not left.keys() & {"report.html", "scenes/test.jsonl", "checkpoints/step-2/progress.json"}
-
-    do(run_train, "--resume --steps 3", out=resumed)
-    do(run_report, out=resumed)
-    assert sorted(os.listdir(resumed / "checkpoints")) == ["step-2", "step-3"]
-    assert "the code of its earlier steps was not recorded" in capsys.readouterr().out
-
-    shutil.rmtree(pruned / "checkpoints")
-    before = contents(pruned)
-    assert contents(do(run_train, "--resume", out=pruned)) == before
-
-    with open(damaged / "checkpoints/step-2/__0_0.distcp", "r+b") as file:
-        file.seek(os.path.getsize(file.name) // 2)
-        file.write(os.urandom(64))
-    with pytest.raises(SystemExit, match="step-2: __0_0.distcp is damaged.*sound checkpoint is .*step-1"):
-        do(run_train, "--resume", out=damaged)
-
-    with pytest.raises(SystemExit, match="8 questions"):
-        do(run_evaluate, "--limit 4", out=evaluation)
-    assert b'"questions": 12' in contents(do(run_evaluate, out=evaluation))["results.json"]
-
-    edited = shutil.copytree(filtered, tmp_path / "edited")
-    write_lines(edited / "triplets.jsonl", [row | {"caption": "mine"} for row in lines(edited / "triplets.jsonl")])
-    with pytest.raises(SystemExit, match="triplets.jsonl was not written"):
-        do(run_filter, out=edited)
-    with pytest.raises(SystemExit, match="holds the rows of"):
-        do(run_filter, out=filtered, data=run / "scenes")
-    assert len(lines(do(run_filter, "--sample 2", out=filtered) / "triplets.jsonl")) == 2

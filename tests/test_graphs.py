@@ -2,37 +2,39 @@
 
 import json
 
-import launches
 import pytest
-import stand_in
 import torch
 from pytest import approx
 
-import fsdp
-import lora
+import launches
 import rollout
+import stand_in
 import tasks
 import train
-from helpers import run_ranks
-from internals.gpu import bundles
-from learner import Learner, Sample
+from cr3 import greedy, launch
+from cr3.fast.choice import load_for_inference
+from cr3.fast.gpu import bundles, graphs
+from cr3.model import lora
+from cr3.model.prompts import Processor
+from cr3.training.batches import Sample
+from cr3.training.learner import Learner
+from cr3.training.settings import Settings
+from helpers import policy_of, run_ranks
 from oracle import noise, stock_logp, stock_model
-from policy import Processor, load_policy
 from random_models import FAMILIES, RELATIVES
-from settings import Settings
 
 PARTS = [[noise(60, 60), "Which?"], ["A longer question, with no image."]]
 
 
-def sample(policy, limits=(9, 2, 5, 3, 3, 1), compile=False):
+def sample(policy, limits=(9, 2, 5, 3, 3, 1), temperature=1.0):
     """Two groups of three. With small_stages(), the cache changes its shape at every stage."""
     policy.stops = set()
     prompts = [policy.processor.prompt(parts) for parts in PARTS]
-    return sum(rollout.rollout(policy, prompts, limits, 3, [1, 2], compile), [])
+    return sum(rollout.rollout(policy, prompts, limits, 3, [1, 2], temperature), [])
 
 
 def small_stages():
-    rollout.MIN_STAGE["gpu"] = rollout.MIN_STAGE["cuda"] = 3
+    rollout.GPU_LOOKS_EVERY = bundles.ROOM = 3
     bundles.SPACING = 8
 
 
@@ -46,7 +48,7 @@ def assert_same_samples(ours, theirs, tolerance=1e-4):
 
 
 def inference_policy(folder, device):
-    return fsdp.for_inference(load_policy(folder, Processor(folder, 16384), freeze_vision=True), device, fp32=True)
+    return load_for_inference(Processor(folder, 16384), device, torch.float32, cuda_graphs=True)
 
 
 def replay_every_family(folders):
@@ -55,9 +57,8 @@ def replay_every_family(folders):
     for folder in folders:
         on_cpu, on_gpu = inference_policy(folder, torch.device("cpu")), inference_policy(folder, gpu)
         for temperature, new_graphs in ((1.0, 3), (0.3, 0)):
-            on_cpu.temperature = on_gpu.temperature = temperature
             with stand_in.measure() as used:
-                assert_same_samples(sample(on_gpu, compile=True), sample(on_cpu))
+                assert_same_samples(sample(on_gpu, temperature=temperature), sample(on_cpu, temperature=temperature))
             assert (used.launches["graph"], captures(used)) == (8, new_graphs)
 
 
@@ -68,20 +69,20 @@ def test_graphs_give_the_cpus_samples_in_every_family_and_follow_the_temperature
 def train_between_replays(folder, lora_rank):
     stand_in.install()
     small_stages()
-    with fsdp.ranks() as device:
+    with launch.ranks() as device:
         settings = Settings(folder, dtype="bf16", lora_rank=lora_rank, max_new_tokens=3, cuda_graphs=True)
         learner = Learner(settings, Processor(folder, 16384), device)
-        graphs = learner.policy.graphs
+        recorded = learner.policy.graphs
 
         def validate_and_sample():
             with stand_in.measure() as validation:
-                train.validate(learner, settings, [tasks.Question("", "", ("Which?",), "A")], lambda: False)
+                train.validate(learner, settings, [tasks.Question("", "", ("Which?",), "A")])
             assert validation.launches["graph"] > 0
             with learner.sampler() as policy:
                 replayed = sample(policy)
                 policy.graphs = None
                 assert_same_samples(replayed, sample(policy), tolerance=0)
-                policy.graphs = graphs
+                policy.graphs = recorded
             return replayed
 
         before = validate_and_sample()
@@ -90,7 +91,7 @@ def train_between_replays(folder, lora_rank):
         with stand_in.measure() as used:
             after = validate_and_sample()
         assert captures(used) == 0 and after != before
-        trained = learner.logp([Sample(learner.policy.processor.prompt(PARTS[0]), after[0].tokens, 1.0)])
+        trained = learner.policy([learner.policy.processor.prompt(PARTS[0])], [after[0].tokens])
         assert after[0].logp == approx(trained[0].tolist(), abs=0.1)  # the update has reached the graphs
 
         if lora_rank:  # a graph of the adapted model must not be replayed for the plain one
@@ -105,23 +106,73 @@ def test_graphs_are_recorded_once_and_outlive_updates_dropped_lanes_and_validati
     run_ranks(1, train_between_replays, tiny("qwen", spread=0.05), lora_rank)
 
 
-def freeze_a_number_into_the_graph(folder):
-    policy = inference_policy(folder, stand_in.install())
+def freeze_a_number_into_the_graph():
     step, feed, now = bundles.step, bundles.Bundles.feed, {}
 
-    def faulty_step(policy, cache, inputs):
+    def faulty_step(policy, cache, inputs):  # eagerly it does no harm
         inputs = bundles.Inputs(*inputs)
         return step(policy, cache, inputs._replace(t=torch.full_like(inputs.t, now["t"])))
 
-    bundles.Bundles.feed = lambda self, t, token: now.update(t=t) or feed(self, t, token)
+    bundles.Bundles.feed = lambda self, token: now.update(t=self.t) or feed(self, token)
     bundles.step = faulty_step
-    sample(policy, limits=3)  # eagerly it does no harm
-    with pytest.raises(RuntimeError, match="differs from the eager decode step.*Leave out --cuda-graphs"):
-        sample(policy, limits=3, compile=True)
 
 
-def test_a_graph_that_differs_from_the_eager_step_stops_the_run(tiny):
-    run_ranks(1, freeze_a_number_into_the_graph, tiny("qwen"))
+def wait_in_the_capture():
+    step = bundles.step
+    bundles.step = lambda policy, cache, inputs: int(inputs[1]) + 1 and step(policy, cache, inputs)
+
+
+def run_short_of_memory():
+    room_for = graphs.Graphs.room_for
+
+    def at_the_second_shape(self, cache):
+        if self.recordings:
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        return room_for(self, cache)
+
+    graphs.Graphs.room_for = at_the_second_shape
+
+
+def sample_despite(fault, folder):
+    policy = inference_policy(folder, stand_in.install())
+    small_stages()
+    expected = sample(inference_policy(folder, torch.device("cpu")))
+    fault()
+    assert_same_samples(sample(policy), expected)
+    with stand_in.measure() as used:
+        assert_same_samples(sample(policy), expected)
+    assert used.launches["graph"] == captures(used) == 0 and not policy.graphs.chunks
+
+
+@pytest.mark.parametrize(
+    ("fault", "reason"),
+    [
+        (freeze_a_number_into_the_graph, "a replay differs"),
+        (wait_in_the_capture, "a capture failed"),
+        (run_short_of_memory, "memory is short"),
+    ],
+)
+def test_a_fault_of_the_graphs_gets_one_line_and_decoding_goes_on_eagerly(tiny, tmp_path, fault, reason):
+    run_ranks(1, sample_despite, fault, tiny("qwen"), log=tmp_path / "log")
+    assert (tmp_path / "log-0").read_text().count(f"without CUDA graphs: {reason}") == 1
+
+
+def test_stragglers_cost_under_two_fifths_of_the_steps(tiny):
+    assert 0.1 < launches.straggler_share(tiny("qwen")) <= 0.4
+
+
+def test_replies_that_are_set_aside_and_continued_are_the_same(tiny, monkeypatch):
+    monkeypatch.setattr(greedy, "FIRST_LIMIT", 3)
+    for plain in (True, False):
+        policy = policy_of(tiny("qwen"), plain=plain)
+        policy.stops |= set(range(0, 608, 7))
+        prompts = [policy.processor.prompt([noise(60, 60, n)] * (n % 2) + ["Which?" * (1 + n)]) for n in range(14)]
+        batches = [list(enumerate(prompts))[start : start + 4] for start in range(0, 14, 4)]
+        found = dict(greedy.greedy(policy, batches, 12))
+        expected = sum(rollout.rollout(policy, prompts, 12), [])
+        assert_same_samples([found[n] for n in range(14)], expected)
+        assert [(found[n].text, found[n].stopped) for n in range(14)] == [(c.text, c.stopped) for c in expected]
+        assert list(found) != list(range(14)) and {completion.stopped for completion in expected} == {True, False}
 
 
 def count_at_two_depths(file):

@@ -1,6 +1,5 @@
 """A wheel and a git URL, each installed outside the checkout. Dependencies come from the test's own environment."""
 
-import runpy
 import shutil
 import site
 import sys
@@ -10,12 +9,15 @@ import pytest
 from helpers import ROOT, command, flags, history, lines, torchrun
 
 
+def untracked(folder, names):
+    ignored = {"__pycache__", *(("runs", "data", "build", "dist") if folder == str(ROOT) else ())}
+    return [name for name in names if name in ignored or (name.startswith(".") and name != ".gitignore")]
+
+
 @pytest.mark.parametrize("route", ["wheel", "git"])
 def test_an_install_runs_the_main_job_and_adds_only_cr3(route, tiny, scene_file, tmp_path):
     source, venv = tmp_path / "source", tmp_path / "venv"
-    shutil.copytree(
-        ROOT, source, ignore=shutil.ignore_patterns(".*", "runs", "data", "build", "dist", "*.egg-info", "__pycache__")
-    )
+    shutil.copytree(ROOT, source, ignore=untracked)
     if route == "wheel":
         command([sys.executable, "-m", "pip", "wheel", "--no-deps", "-w", tmp_path, source])
         [requirement] = tmp_path.glob("cr3-*.whl")
@@ -47,28 +49,12 @@ def test_an_install_runs_the_main_job_and_adds_only_cr3(route, tiny, scene_file,
         )
         command([cr3, "report", "run"], cwd=tmp_path)
         assert "triplets: 0.00" in asked and (tmp_path / "run/report.html").exists()
-        both = "import evaluate, cr3.evaluate, cr3.grpo; print(evaluate.load.__module__, cr3.evaluate.main.__module__)"
-        assert command([python, "-c", both], cwd=tmp_path).split() == ["evaluate.loading", "cr3.evaluate"]
+        theirs = "import cr3, evaluate; print(evaluate.load.__module__)"
+        assert command([python, "-c", theirs], cwd=tmp_path).split() == ["evaluate.loading"]
+        assert all(file.read_bytes() == (ROOT / file.name).read_bytes() for file in packages.glob("cr3/scripts/*.py"))
     else:
         models = ["--text-model=sentence-transformers/all-MiniLM-L6-v2", "--image-model=facebook/dinov2-small"]
         command([cr3, "filter", f"--source={scene_file}", "--sample=3", "--image-threshold=0", *models], cwd=tmp_path)
         assert len(lines(tmp_path / "data/triplets.jsonl")) == 3
         command([cr3, "lesson", "--steps=1", "--format-warmup=1"], cwd=tmp_path)
         assert (tmp_path / "runs/lesson/report.html").exists()
-
-
-@pytest.mark.parametrize(
-    ("source", "packaged"),
-    [
-        ("import grpo as g, json", "import cr3.grpo as g; import json"),
-        ("import internals.cache", "import cr3.internals.cache; from cr3 import internals"),
-        (
-            "if 'é': from internals.cache import (\n    Cache as C,\n)",
-            "if 'é': from cr3.internals.cache import Cache as C",
-        ),
-        ("import grpo_extras\ntext = 'import grpo'", "import grpo_extras\ntext = 'import grpo'"),
-    ],
-)
-def test_the_build_rewrites_each_form_of_import(source, packaged):
-    rewrite = runpy.run_path(str(ROOT / "setup.py"))["rewrite"]
-    assert rewrite(source, {"grpo", "internals"}).rstrip() == packaged

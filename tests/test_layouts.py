@@ -14,10 +14,11 @@ import pytest
 from PIL import Image, PngImagePlugin
 
 import ask
-import shards
-import tasks
+from cr3.data import dataset, image_digests
+from cr3.data.dataset import fingerprint, read_data
+from cr3.data.images import digest_image, load_image
+from cr3.filtering import shards
 from helpers import FORKS, write_lines
-from internals import data, image_digests
 from oracle import noise
 
 ASKED = 'Wie groß, "ca.";\nin m?'
@@ -46,12 +47,12 @@ def save(file, rows):
 
 def reading(file, **options):
     """What each row shows, with images as their digests, and what it accepts."""
-    rows, digests = tasks.read_data(file, **options)
+    rows, digests = read_data(file, **options)
     return [([digests.get(part, part) for part in row.parts], row.answers, row.system) for row in rows]
 
 
 def one(folder, **record):
-    return tasks.read_data(write_lines(folder / "one.jsonl", [record]))[0][0]
+    return read_data(write_lines(folder / "one.jsonl", [record]))[0][0]
 
 
 def user(content):
@@ -99,12 +100,12 @@ def test_every_layout_in_every_format_asks_the_same(folder, layout):
     }
     if layout == "verl":
         del cases["paths.csv"]
-    expected = [([tasks.digest_image(folder / f"{n}.png"), ASKED], (ANSWERS[n],), "") for n in range(3)]
+    expected = [([digest_image(folder / f"{n}.png"), ASKED], (ANSWERS[n],), "") for n in range(3)]
     fingerprints = set()
     for name, images in cases.items():
         file = save(folder / name, list(map(LAYOUTS[layout], images, ANSWERS)))
         assert reading(file) == expected, name
-        fingerprints.add(tasks.fingerprint(*tasks.read_data(file)))
+        fingerprints.add(fingerprint(*read_data(file)))
     assert len(fingerprints) == 1
 
 
@@ -116,14 +117,14 @@ def test_a_spreadsheets_export(folder, separator, above):
     csv.writer(text, delimiter=separator).writerows(rows)
     for encoding in ("utf-8-sig", "utf-16"):
         (folder / "sheet.csv").write_bytes((above + text.getvalue()).encode(encoding))
-        first = ([tasks.digest_image(folder / "0.png"), ASKED], ("007",), "")
+        first = ([digest_image(folder / "0.png"), ASKED], ("007",), "")
         assert reading(folder / "sheet.csv") == [first, (["No image?"], ("a", "b"), "")]
 
 
 def test_parts_of_a_data_set_and_parquets_numbers(folder):
     for name, answer in (("train-1", 2.5), ("train-0", 3.0), ("test-0", 9)):
         save(folder / f"{name}.parquet", [{"id": 0, "task": 0, "problem": "?", "answer": answer}])
-    rows, _ = tasks.read_data(folder / "train-*.parquet")
+    rows, _ = read_data(folder / "train-*.parquet")
     assert [(row.id, row.task, row.answer) for row in rows] == [("0", "0", "3"), ("0", "0", "2.5")]
 
 
@@ -139,7 +140,7 @@ def test_markers_system_and_answers(folder):
         folder, images=[], prompt="What is SVG's <image>?", answer="a tag", Task="mine", system=[1], image="a.png"
     )
     assert (row.parts, row.task, row.system) == (("What is SVG's <image>?",), "default", "")
-    assert "markers stay text" in data.describe(folder, [row])
+    assert "markers stay text" in dataset.describe(folder, [row])
 
 
 def test_the_fingerprint_covers_all_that_is_asked(folder):
@@ -147,7 +148,7 @@ def test_the_fingerprint_covers_all_that_is_asked(folder):
     changes = [{}, {"prompt": "a<image>b"}, {"prompt": "ab<image>"}, {"system": "s"}, {"answer": ["1", "2"]}]
 
     def fingerprint(change, own_columns=False):
-        return tasks.fingerprint(*tasks.read_data(write_lines(folder / "f.jsonl", [plain | change])), own_columns)
+        return fingerprint(*read_data(write_lines(folder / "f.jsonl", [plain | change])), own_columns)
 
     assert len({fingerprint(change) for change in changes}) == len(changes)
     assert fingerprint({"level": 2}) == fingerprint({}) and fingerprint({"level": 2}, True) != fingerprint({}, True)
@@ -156,20 +157,20 @@ def test_the_fingerprint_covers_all_that_is_asked(folder):
 def test_objects_of_rows(folder):
     pairs = {str(n): {"filename": "0.png", "caption": f"true {n}", "negative_caption": f"false {n}"} for n in range(40)}
     (folder / "sugar.json").write_text(json.dumps(pairs, indent=4))
-    rows, _ = tasks.read_data(folder / "sugar.json")
+    rows, _ = read_data(folder / "sugar.json")
     assert all(f"{row.answer}. true {row.id}\n" in row.text and row.images == [folder / "0.png"] for row in rows)
     assert 12 <= sum(row.answer == "A" for row in rows) <= 28
-    assert '"filename" as image, "caption" as caption, "negative_caption" as neg_caption\n' in data.describe(
+    assert '"filename" as image, "caption" as caption, "negative_caption" as neg_caption\n' in dataset.describe(
         folder, rows
     )
 
     (folder / "authors.json").write_text(json.dumps({"7": {"shard": 5, "pos cap": "a", "neg cap": "b"}}))
     with pytest.raises(ValueError, match="cr3 filter --source"):
-        tasks.read_data(folder / "authors.json")
+        read_data(folder / "authors.json")
     (folder / "shard-5").mkdir()
     image, neg_image = (folder / "0.png").rename(folder / "shard-5/7.image"), folder / "shard-5/7.neg_image"
     (folder / "1.png").rename(neg_image)
-    [row], _ = tasks.read_data(folder / "authors.json")
+    [row], _ = read_data(folder / "authors.json")
     assert (row.image, row.caption, row.neg_image, row.neg_caption) == (image, "a", neg_image, "b")
 
 
@@ -191,12 +192,12 @@ REFUSALS = [
     ("a.jsonl", ROW | {"answer": {"x": 1}}, "--reward"),
     ("a.jsonl", ROW | {"answer": "<answer>1</answer><answer>2</answer>"}, "not one answer block"),
     ("a.jsonl", {"problem": "?", "target": 1}, 'missing answer among "problem", "target"'),
-    ("a.csv", 'prompt,answer\n"Open,1\nNext,2\n', "a.csv:2: a quote"),
-    ("a.csv", 'prompt,answer\n"a\nb",1\nRed, or blue?,2\n', "a.csv:4: 3 cells under 2 columns"),
+    ("a.csv", 'prompt,answer\n"Open,1\nNext,2\n', "a.csv:2: a cell opens a quote"),
+    ("a.csv", 'prompt,answer\n"a\nb",1\nRed, or blue?,2\n', "a.csv:4: it has 3 cells under 2 columns"),
     ("a.csv", "prompt,answer,answer\n?,1,2\n", 'two columns are named "answer"'),
     ("a.csv", "prompt,answer\n", "is empty"),
     ("a.xlsx", "PK", "is a workbook"),
-    ("a.parquet", "PAR1", "cannot read .* as Parquet"),
+    ("a.parquet", "PAR1", "not a sound Parquet file"),
 ]
 
 
@@ -204,7 +205,7 @@ REFUSALS = [
 def test_anything_else_gets_one_true_sentence(folder, name, content, message):
     (folder / name).write_text(content if isinstance(content, str) else json.dumps(content))
     with pytest.raises(ValueError, match=message) as error:
-        tasks.read_data(folder / name)
+        read_data(folder / name)
     assert str(error.value).count("\n") <= 1 and ("not valid" in str(error.value)) == ("not valid" in message)
 
 
@@ -213,7 +214,7 @@ def test_anything_else_gets_one_true_sentence(folder, name, content, message):
 def test_deep_json_is_refused_at_its_limit(folder, depth, shape):
     (folder / "deep.json").write_text(shape.replace("NEST", "[" * depth + "]" * depth))
     with pytest.raises(ValueError, match="more than 100 levels"):
-        tasks.read_data(folder / "deep.json")
+        read_data(folder / "deep.json")
     with pytest.raises(ValueError, match="holds no triplets" if "\n" in shape else "more than 100 levels"):
         shards.find_shards(str(folder / "deep.json"))
     assert one(folder, **ROW, mine=json.loads("[" * 99 + "]" * 99)).answer == "1"
@@ -230,7 +231,7 @@ def test_malformed_exif_is_passed_over_and_a_readable_orientation_applied(tmp_pa
     image.save(tmp_path / "c.png", pnginfo=not_hex)
     image.transpose(Image.Transpose.ROTATE_90).save(tmp_path / "d.png", exif=turned_and_odd)
     for file in tmp_path.iterdir():
-        loaded = tasks.load_image(file)
+        loaded = load_image(file)
         assert loaded.tobytes() == image.tobytes() and not loaded.getexif(), file
 
 

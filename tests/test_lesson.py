@@ -7,7 +7,7 @@ from statistics import mean
 import pytest
 
 import lesson
-import settings
+from cr3.training import settings
 from helpers import ROOT, history, lines
 
 

@@ -2,9 +2,11 @@
 
 import json
 import random
+import re
 import shutil
 import sys
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 import test_ranks
@@ -15,19 +17,20 @@ from safetensors.torch import save_file
 
 import ask
 import evaluate
-import fsdp
-import memory
 import random_models
 import rewards
+import tasks
 import test_core
 import train
-from helpers import exit_codes, flags, history, run_ranks, start_ranks, weights
-from internals import families, loading
-from internals.stock_check import check_against_stock
-from learner import Learner
+from cr3.fast import families
+from cr3.fast.choice import load_for_inference, load_policy
+from cr3.fast.policy import FastPolicy
+from cr3.model import loading
+from cr3.model.prompts import Processor
+from cr3.training import memory
+from helpers import flags, history, policy_of, run_ranks, weights
 from oracle import DEVICE, assert_same_gradients, noise, stock_inputs, stock_logp, stock_model
-from policy import Processor, load_policy
-from settings import Settings
+from policy import Policy
 
 SFT = "--method sft --steps 1 --val-size 0 --batch-size 2"
 
@@ -73,14 +76,14 @@ def image_sizes(monkeypatch):
 
 @pytest.mark.parametrize("family", random_models.RELATIVES)
 def test_sampling_training_and_the_stock_forward_agree(tiny, family):
-    test_core.test_sampling_training_and_the_stock_forward_agree(tiny, family, {})
+    test_core.test_sampling_training_and_the_stock_forward_agree(tiny, family, {}, plain=False)
 
 
 @pytest.mark.parametrize(
     ("family", "recompute", "budget"), [("qwen3", "off", 10_000), ("qwen3", "on", 70), ("qwen2", "on", 10_000)]
 )
 def test_the_gradient_is_that_of_the_stock_forward(tiny, monkeypatch, family, recompute, budget):
-    test_core.test_the_gradient_is_that_of_the_stock_forward(tiny, family, monkeypatch, recompute, budget, False)
+    test_core.test_the_gradient_is_that_of_the_stock_forward(tiny, family, monkeypatch, recompute, budget, False, False)
 
 
 def test_qwen3s_tower_runs_once_for_the_rollout_and_the_gradient(tiny):
@@ -104,7 +107,7 @@ def test_qwen3_gets_the_same_gradient_on_two_ranks(tiny, tmp_path):
 @pytest.mark.parametrize("family", random_models.RELATIVES)
 def test_a_run_exports_what_it_trained(tiny, scene_file, tmp_path, family):
     train.main(flags(tiny(family, tied=True), scene_file, tmp_path, SFT))
-    policy = load_policy(step := f"{tmp_path}/checkpoints/step-1", Processor(step))
+    policy = policy_of(f"{tmp_path}/checkpoints/step-1")
     parts = [noise(300, 200), "Which?"]
     processor = transformers.AutoProcessor.from_pretrained(tmp_path / "model")
     expected = stock_logp(stock_model(tmp_path / "model"), processor, parts, [40, 2]).tolist()
@@ -114,7 +117,7 @@ def test_a_run_exports_what_it_trained(tiny, scene_file, tmp_path, family):
 
 def test_the_memory_estimate_knows_qwen2s_tower(tiny):
     shape = memory.measure(Processor(tiny("qwen2")).config, 100, 10_000)
-    assert (shape.tower_width, shape.tower_layers) == (16, 2)
+    assert (shape.tower.width, shape.tower.depth) == (16, 2)
 
 
 def test_without_num2words_smolvlm2_says_how_to_get_it(tiny, refused, monkeypatch):
@@ -123,7 +126,7 @@ def test_without_num2words_smolvlm2_says_how_to_get_it(tiny, refused, monkeypatc
     refused(folder, "pip install num2words")
 
 
-# The check against the stock forward
+# The start-up check
 
 
 def internvl_around(folder, decoder, **more):
@@ -147,13 +150,17 @@ EXPERTS = {"num_local_experts": 2, "num_experts_per_tok": 1, "rope_parameters": 
         ("gemma2", {"layer_types": FULL}, "a cap on its attention scores"),
         ("gpt_oss", EXPERTS, "a sliding window of 128"),
         ("gpt_oss", EXPERTS | {"layer_types": FULL}, "attention sinks"),
-        ("qwen2", {"layer_types": ["linear_attention", "full_attention"]}, "layers of type linear_attention"),
-        ("gemma3_text", {"layer_types": FULL, "use_bidirectional_attention": True}, "from the stock forward's"),
-        ("doge", {}, "sampling from it fails"),
+        ("lfm2", {"layer_types": ["conv", "full_attention"]}, "layers of type conv"),
+        ("gemma3_text", {"layer_types": FULL, "use_bidirectional_attention": True}, "the fast one disagrees"),
+        ("doge", {}, "the fast one disagrees with it: it fails with"),
     ],
 )
-def test_a_decoder_that_we_would_misread_is_refused(refused, tmp_path, decoder, more, message):
-    refused(internvl_around(tmp_path / "model", decoder, **more), f"not supported: .*{message}")
+def test_a_decoder_that_the_fast_policy_would_misread_gets_the_plain_one(tmp_path, capsys, decoder, more, message):
+    folder, parts = internvl_around(tmp_path, decoder, **more), [noise(90, 60), "Which?"]
+    policy = load_for_inference(Processor(folder), DEVICE, torch.float32)
+    assert type(policy) is Policy and re.search(f"Using the plain policy.*{message}", capsys.readouterr().out)
+    expected = stock_logp(stock_model(folder), policy.processor.stock, parts, [40, 41]).tolist()
+    assert policy([policy.processor.prompt(parts)], [[40, 41]])[0].tolist() == approx(expected, abs=1e-4)
 
 
 @pytest.mark.parametrize(
@@ -162,17 +169,16 @@ def test_a_decoder_that_we_would_misread_is_refused(refused, tmp_path, decoder, 
 )
 def test_another_decoder_and_a_window_that_never_bites_are_accepted(tmp_path, decoder, more):
     folder = internvl_around(tmp_path, decoder, **more)
-    policy, parts = load_policy(folder, Processor(folder)), [noise(90, 60), "Which?"]
-    check_against_stock(policy)
+    policy, parts = policy_of(folder, Processor(folder)), [noise(90, 60), "Which?"]
     expected = stock_logp(stock_model(folder), policy.processor.stock, parts, [40, 41]).tolist()
     assert policy([policy.processor.prompt(parts)], [[40, 41]])[0].tolist() == approx(expected, abs=1e-4)
 
 
-def test_qwens_window_is_refused_from_the_config_by_every_command(copy_of, refused):
+def test_qwens_window_is_seen_in_the_config(copy_of):
     folder = copy_of("qwen")
     window = {"use_sliding_window": True, "sliding_window": 4096, "max_window_layers": 1, "layer_types": None}
     edit_json(folder / "config.json", lambda config: config["text_config"].update(window))
-    refused(folder, "not supported: .*sliding window of 4096", (train, evaluate, ask))
+    assert "sliding window of 4096" in families.why_not(Processor(str(folder)).config)
 
 
 def test_a_quantized_model_is_refused(copy_of, refused):
@@ -181,9 +187,20 @@ def test_a_quantized_model_is_refused(copy_of, refused):
     refused(folder, "is quantized")
 
 
-def test_every_command_checks_and_a_missing_deepstack_shows(tiny, refused, monkeypatch):
+def test_every_command_checks_and_a_missing_deepstack_shows(tiny, scene_file, tmp_path, capsys, monkeypatch):
     monkeypatch.setitem(families.BY_MODEL_TYPE, "qwen3_vl", families.QWEN)
-    refused(tiny("qwen3"), "not supported: in training, log-probs", (train, evaluate, ask))
+    short = [f"--model={tiny('qwen3')}", "--max-new-tokens=2"]
+    train.main(flags(tiny("qwen3"), scene_file, tmp_path / "run", SFT))
+    evaluate.main([*short, f"--benchmark=triplets={scene_file}", "--limit=1", f"--out={tmp_path}/eval"])
+    ask.main([*short, "--prompt=What?"])
+    assert "".join(capsys.readouterr()).count("the fast one disagrees with it: in training") == 3
+
+
+@pytest.mark.parametrize("error", [torch.OutOfMemoryError("no room"), RuntimeError("CUDA error: invalid argument")])
+def test_a_fault_of_the_device_is_reported_as_itself(tiny, monkeypatch, error):
+    monkeypatch.setattr(FastPolicy, "start", Mock(side_effect=error))
+    with pytest.raises(type(error), match=str(error)):
+        policy_of(tiny("qwen"))
 
 
 def train_without_deepstack(argv):
@@ -191,54 +208,36 @@ def train_without_deepstack(argv):
     train.main(argv)
 
 
-def test_the_check_works_when_sharded_and_in_bf16(tiny, scene_file, tmp_path):
-    argv = flags(tiny("qwen3"), scene_file, tmp_path / "run", f"{SFT} --dtype bf16")
-    assert exit_codes(start_ranks(2, train_without_deepstack, argv, log=tmp_path / "log")) == [1, 1]
-    assert all("not supported" in (tmp_path / f"log-{rank}").read_text() for rank in (0, 1))
-    run_ranks(2, train.main, argv)
+def test_the_check_works_on_two_ranks_and_in_bf16(tiny, scene_file, tmp_path):
+    argv = flags(tiny("qwen3"), scene_file, tmp_path / "run", f"{SFT} --dtype bf16 --overwrite")
+    for main, said in ((train_without_deepstack, "the fast one disagrees"), (train.main, "Using the fast policy")):
+        run_ranks(2, main, argv, log=tmp_path / "log")
+        assert said in (tmp_path / "log-0").read_text()
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_a_fault_in_the_cached_steps_alone_shows(tiny, monkeypatch, dtype):
-    policy = load_policy(tiny("qwen"), Processor(tiny("qwen"))).requires_grad_(False)
-    fsdp.cast(policy, DEVICE, dtype)
-    check_against_stock(policy)
+def test_a_fault_in_the_cached_steps_alone_shows(tiny, capsys, monkeypatch, dtype):
+    policy_of(tiny("qwen"), dtype=dtype)
+    decoder = FastPolicy.decoder
 
-    def late(module, arguments):
-        x, positions = arguments
-        return x, positions + 3 * (positions.shape[-1] == 1)
+    def late(self, embeddings, positions, attend):
+        return decoder(self, embeddings, positions + 3 * (positions.shape[-1] == 1), attend)
 
-    policy.model.get_decoder().rotary_emb.register_forward_pre_hook(late)
-    with pytest.raises(OSError, match="in sampling"):
-        check_against_stock(policy)
-
-
-def test_a_policy_that_was_changed_on_purpose_may_skip_the_check(tiny, monkeypatch):
-    policy = load_policy(tiny("qwen"), Processor(tiny("qwen")))
-    policy.model.lm_head.register_forward_hook(lambda module, inputs, logits: 2 * logits)
-    with pytest.raises(OSError, match="CR3_SKIP_STOCK_CHECK=1"):
-        check_against_stock(policy)
-    monkeypatch.setenv("CR3_SKIP_STOCK_CHECK", "1")
-    check_against_stock(policy)
-
-
-def test_a_model_that_samples_only_image_tokens_passes_the_check(tiny, monkeypatch):
-    monkeypatch.setattr("rollout.choose", lambda logp, uniform: torch.full_like(uniform, 3, dtype=torch.long))
-    check_against_stock(load_policy(tiny("qwen"), Processor(tiny("qwen"))))
+    monkeypatch.setattr(FastPolicy, "decoder", late)
+    assert type(load_policy(Processor(tiny("qwen")), DEVICE, dtype)) is Policy
+    assert "in sampling" in capsys.readouterr().out
 
 
 def test_the_check_leaves_no_trace(tiny):
-    settings = Settings(tiny("smolvlm"), freeze_vision=True, temperature=0.7)
-    learner = Learner(settings, Processor(settings.model), DEVICE)
+    processor = Processor(tiny("smolvlm", dtype=torch.bfloat16))
 
     def state():
-        tokens = len(learner.policy.processor.prompt([noise(300, 300)]))
-        return random.getstate(), torch.get_rng_state().tolist(), learner.policy.temperature, tokens
+        return random.getstate(), torch.get_rng_state().tolist(), len(processor.prompt([noise(300, 300)]))
 
     before = state()
-    check_against_stock(learner.policy, learner.sampler)
-    assert state() == before and not learner.policy.features
-    assert all(parameter.grad is None for parameter in learner.policy.parameters())
+    policy = load_policy(processor, DEVICE, torch.float32)
+    assert state() == before and not policy.features.kept
+    assert all(parameter.grad is None and parameter.dtype == torch.bfloat16 for parameter in policy.parameters())
 
 
 # Weights
@@ -311,11 +310,11 @@ def test_a_template_that_places_no_image_is_refused(copy_of, refused, template, 
 def test_a_template_that_opens_the_thought_can_earn_the_format_reward(copy_of, family, opening):
     file = copy_of(family) / "chat_template.jinja"
     file.write_text(file.read_text().replace("assistant\n", f"assistant\n{opening}"))
-    policy = load_policy(str(file.parent), processor := Processor(str(file.parent)))
+    policy = policy_of(str(file.parent), processor := Processor(str(file.parent)))
     prompt = processor.prompt([noise(60, 60), "Which?"]).ids.tolist()
     assert prompt == stock_inputs(processor.stock, [noise(60, 60), "Which?"])["input_ids"][0].tolist()
 
-    target = processor.reply(f"{train.THOUGHT}<answer>A</answer>")  # what the warm-up teaches
+    target = processor.reply(tasks.plain_reply("A"))  # what the warm-up teaches
     turn = processor.tokenizer.decode(prompt + target[:-1]).partition("assistant\n")[2]
     assert turn == policy.text(target) == f"{opening}Let me look.</think><answer>A</answer>"
     assert rewards.score(turn, "A")["reward"] == 2

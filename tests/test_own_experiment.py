@@ -6,39 +6,39 @@ import re
 import runpy
 import shlex
 import shutil
-import sys
 from pathlib import Path
 
 import pytest
 from pytest import approx
-from test_released import release  # noqa: F401
 
-import benchmarks
 import evaluate
 import report
-import runlog
-import scoring
 import tasks
 import train
+from cr3 import own_reward
+from cr3.data import images
+from cr3.data.dataset import read_data
+from cr3.errors import UserError
+from cr3.evaluation import benchmarks, scoring
+from cr3.evaluation.predictions import read_predictions, write_predictions
+from cr3.fast import check
+from cr3.model.prompts import Processor
+from cr3.training import metrics
+from cr3.training.batches import Sample
+from cr3.training.learner import Learner
+from cr3.training.settings import Settings
 from helpers import (
     ROOT,
-    assert_same_run,
-    command,
     exit_codes,
     flags,
     history,
     lines,
     run_ranks,
     start_ranks,
-    train_with_random_reward,
     write_lines,
 )
-from internals import images, own_reward, stock_check
-from learner import Learner, Sample
 from oracle import DEVICE, noise, stock_logp, stock_model
-from policy import Processor
 from random_models import FAMILIES
-from settings import Settings
 
 REWARD = """
 def reward(completion, row):
@@ -75,16 +75,16 @@ def test_a_reward_of_ones_own_on_one_rank_and_on_two(tiny, folder):
         worth = {"a": 1, "b": 2}[group["task"]]
         assert group["rewards"] == [sum(text.encode()) % 2 * worth for text in group["completions"]]
     for name in ("one", "two"):
-        _, step, _, check = history(folder / name)
+        _, step, _, last = history(folder / name)
         assert step["step"] == 1 and step["length"] > 0 and step["grad_norm"] > 0 and "val" not in step
         assert step.items() >= {"only_odd": 7, "reward/length": -1, "reward/step": -2, "accuracy": 0.5}.items()
-        assert check["val"] == {"a": 0, "b": 1} and check["mix"] == approx({"a": 11 / 12, "b": 1 / 12})
-        assert check["val_count"] == {"a": 2, "b": 2} and check["val_terms"]["length"] == -1
+        assert last["val"] == {"a": 0, "b": 1} and last["mix"] == approx({"a": 11 / 12, "b": 1 / 12})
+        assert last["val_count"] == {"a": 2, "b": 2} and last["val_terms"]["length"] == -1
     one, two = (history(folder / name)[2] for name in ("one", "two"))
     assert one["reward"] == two["reward"] and one["kl"] == approx(two["kl"], abs=1e-6)
 
     ours = {key for line in lines("one/metrics.jsonl") for key in line if not key.startswith("reward")}
-    assert {key for key in ours - {"accuracy", "only_odd"} if not key.endswith("_s")} <= set(runlog.TAKEN)
+    assert {key for key in ours - {"accuracy", "only_odd"} if not key.endswith("_s")} <= set(metrics.TAKEN)
 
 
 def test_a_reward_that_fails_on_one_rank_stops_both(tiny, folder):
@@ -109,8 +109,8 @@ def test_a_reward_that_fails_on_one_rank_stops_both(tiny, folder):
 def test_a_faulty_reward_names_the_function_and_the_row(folder, body, message):
     (folder / "mine.py").write_text(f"def f(completion, row):\n    return {body}")
     own_reward.check("mine.py:f")
-    with pytest.raises(SystemExit, match=f"val.jsonl:2: mine.py:f .*{message}"):
-        own_reward.score("mine.py:f", "text", tasks.read_data(Path("val.jsonl"))[0][1])
+    with pytest.raises(UserError, match=f"val.jsonl:2: mine.py:f .*{message}"):
+        own_reward.score("mine.py:f", "text", read_data(Path("val.jsonl"))[0][1])
 
 
 @pytest.mark.parametrize(
@@ -134,11 +134,11 @@ def test_a_reward_sees_a_triplets_question_and_needs_no_answer(folder, scene_fil
         "def f(text, row): return {'reward': row.get('answer') == text and 'caption' in row}"
     )
     own_reward.check("mine.py:f")
-    for question in tasks.all_questions(tasks.read_data(scene_file)[0][:4]):
+    for question in tasks.all_questions(read_data(scene_file)[0][:4]):
         assert own_reward.score("mine.py:f", question.answer, question) == {"reward": 1, "accuracy": 0}
         assert own_reward.score("mine.py:f", f"<answer>{question.answer}</answer>", question)["accuracy"] == 1
-    [question], _ = tasks.read_data(write_lines(folder / "open.jsonl", [{"prompt": "?"}]), needs_answers=False)
-    with pytest.raises(SystemExit, match='no "accuracy"'):
+    [question], _ = read_data(write_lines(folder / "open.jsonl", [{"prompt": "?"}]), needs_answers=False)
+    with pytest.raises(UserError, match='no "accuracy"'):
         own_reward.score("mine.py:f", "", question)
 
 
@@ -149,8 +149,8 @@ def test_any_of_a_rows_answers_is_right_in_training_and_in_evaluation(folder):
     items = benchmarks.load("questions", write_lines(folder / "q.jsonl", rows))
     replies = [f"<think></think><answer>{answer}</answer>" for answer in ("3", "three", "3 or 4", "13")]
     assert [train.reward(reply, items[0].question, 1.0)["reward"] for reply in replies] == [2, 2, 1, 1]
-    benchmarks.write_predictions(folder / "q.tsv", items, replies)
-    scores = scoring.score("questions", *benchmarks.read_predictions("questions", folder / "q.tsv"))
+    write_predictions(folder / "q.tsv", items, replies)
+    scores = scoring.score("questions", *read_predictions("questions", folder / "q.tsv"))
     assert (scores["score"], scores["sums"], scores["task score"]) == approx((50, 200 / 3, 0))
 
 
@@ -164,14 +164,14 @@ def test_triplets_are_scored_in_each_task(scene_file):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_the_system_text_and_placed_images_give_the_stock_prompt(tiny, folder, family):
     row = {"images": ["0.png", "1.png"], "prompt": "Is <image> in <image>", "answer": "no", "system": "Be brief."}
-    [question], _ = tasks.read_data(write_lines(folder / "q.jsonl", [row]))
+    [question], _ = read_data(write_lines(folder / "q.jsonl", [row]))
     processor = Processor(tiny(family), 16384)
     texts = [{"type": "text", "text": text} for text in ("Is ", " in ", "\nBox it.")]
     content = [texts[0], {"type": "image"}, texts[1], {"type": "image"}, texts[2]]
     chat = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": content}]
     text = processor.stock.apply_chat_template(chat, add_generation_prompt=True)
     expected = processor.stock(text=[text], images=[[noise(30, 30, 0), noise(30, 30, 1)]])["input_ids"][0]
-    assert processor.prompt(tasks.with_instruction(question, "Box it.").content(True)).ids.tolist() == list(expected)
+    assert processor.prompt(question.content("Box it.")).ids.tolist() == list(expected)
 
 
 def test_evaluation_asks_as_training_asked(tiny, folder, scene_file, monkeypatch):
@@ -183,7 +183,8 @@ def test_evaluation_asks_as_training_asked(tiny, folder, scene_file, monkeypatch
         main(argv)
         return {tuple(part for part in parts if isinstance(part, str)) for parts in asked} - {
             (),
-            (stock_check.QUESTION,),
+            ("",),
+            *((question,) for question in check.QUESTIONS),
         }
 
     write_lines(folder / "q.jsonl", [{"image": "0.png", "problem": "In <image>?", "answer": 1, "system": "Be brief."}])
@@ -240,23 +241,6 @@ def test_kl_is_the_mean_estimate_over_the_tokens(tiny):
     assert "kl" not in train.grpo_update(learner, Settings(""), batch, lr=0.0)
 
 
-def test_the_releases_run_on_questions_resumes_as_it_began(release, tiny, folder, capsys):  # noqa: F811
-    rows = [*lines("train.jsonl"), *lines("val.jsonl")]
-    rows[0] |= {"prompt": "In <image>?"}
-    rows[1] |= {"system": "Be brief.", "Task": "c", "problem": "Other?", "solution": "other"}
-    rows[2] |= {"prompt": "<image><image>", "answer": 2.50}
-    file = write_lines(folder / "all.jsonl", rows)
-
-    def argv(name):
-        return flags(tiny("qwen"), file, folder / name, "--save-every 1 --keep 9 --resume")
-
-    command([sys.executable, "run.py", *argv("theirs")], cwd=release)
-    shutil.copytree("theirs", "resumed", ignore=shutil.ignore_patterns("model", "step-[2-9]"))
-    run_ranks(1, train_with_random_reward, argv("resumed"), log=folder / "log")
-    assert_same_run(folder / "theirs", folder / "resumed")
-    assert "it continues so" in (folder / "log-0").read_text()
-
-
 def test_the_page_runs_from_data_to_a_comparison(tiny, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     page = (ROOT / "docs/experiment.md").read_text().replace("Qwen/Qwen2.5-VL-3B-Instruct", tiny("qwen"))
@@ -289,7 +273,7 @@ def test_the_page_runs_from_data_to_a_comparison(tiny, tmp_path, monkeypatch, ca
         with open(f"runs/eval/{name}/questions.tsv", newline="") as file:
             assert [row["answer"] for row in csv.DictReader(file, delimiter="\t")] == list("123456" * 10)
 
-    question = tasks.read_data(Path("data/counting/val.jsonl"))[0][2]  # a random model writes no tags, so try some
+    question = read_data(Path("data/counting/val.jsonl"))[0][2]  # a random model writes no tags, so try some
     replies = [f"<think>Hm.</think><answer>{count}</answer>" for count in (3, 4)]
     terms = [own_reward.score("data/counting/reward.py:near", reply, question) for reply in replies]
     assert [(each["reward"], each["accuracy"], each["miss"]) for each in terms] == [(2, 1, 0), (1.5, 0, 1)]

@@ -5,16 +5,17 @@ import json
 from dataclasses import asdict
 from pathlib import Path
 
-import photos
 import pytest
 from test_coco import photo, write_images
 
-import benchmarks
 import evaluate
 import filter_data
-import settings
+import photos
+from cr3.evaluation import benchmarks, flags
+from cr3.evaluation.predictions import write_predictions
+from cr3.report import comparison
+from cr3.training import settings
 from helpers import lines, write_lines
-from internals.reporting import photo_scores
 
 QUICK = {
     "pairs": "--val 0.2 --val-pairs 2",
@@ -41,11 +42,12 @@ def ran(monkeypatch):
     """The scripts that were run, here in this process."""
     scripts = []
 
-    def run(command, out):
+    def run(command, ranks=1):
         scripts.append(Path(command[0]).stem)
         importlib.import_module(scripts[-1]).main(list(map(str, command[1:])))
 
-    monkeypatch.setattr(photos, "run", run)
+    monkeypatch.setattr("grid.run", run)
+    monkeypatch.setenv("CR3_FEATURE_CACHE", "")
     monkeypatch.setattr(photos, "RECIPE", photos.RECIPE | QUICK)
     monkeypatch.setattr(photos, "LIMITS", {"triplets": 8, "sugarcrepe": 4})
     monkeypatch.setattr(filter_data, "text_scores", lambda name, triplets: [0.8] * len(triplets))
@@ -80,8 +82,12 @@ def test_from_photos_to_the_report_and_again(tiny, coco_folder, ran, tmp_path):
         photos.main(argv)
 
 
+def commands(argv):
+    return [command for trial in photos.trials(photos.parse(argv)) for command in trial.commands()]
+
+
 def test_each_control_differs_in_one_thing_and_nothing_trains_on_test_photos(tmp_path):
-    planned = photos.commands(photos.parse(["coco", f"--out={tmp_path}", "--controls"]))
+    planned = commands(["coco", f"--out={tmp_path}", "--controls"])
     trained = [settings.parse(list(map(str, command[1:]))) for command in planned if command[0] == "train.py"]
     by_name = {Path(each.out).name: asdict(each) for each in trained}
     assert len(by_name) == len(trained) == 10 and not any("test.jsonl" in str(each) for each in trained)
@@ -91,17 +97,17 @@ def test_each_control_differs_in_one_thing_and_nothing_trains_on_test_photos(tmp
         "uniform-seed-0": {"mixing", "val_data", "val_size"},
         "unfiltered-seed-0": {"data"},
     }
-    for name, flags in expected.items():
+    for name, changed in expected.items():
         differing = {flag for flag, value in by_name[name].items() if value != by_name["cr3-seed-0"][flag]}
-        assert differing == flags | {"out"}
+        assert differing == changed | {"out"}
 
 
 @pytest.mark.parametrize("dtype", ["bf16", "fp32"])
-def test_a_run_is_scored_as_it_was_trained_with_its_adapters_apart(tmp_path, dtype):
-    *_, last = planned = list(photos.commands(photos.parse(["coco", f"--out={tmp_path}", f"--dtype={dtype}"])))
+def test_a_run_is_scored_as_it_was_trained(tmp_path, dtype):
+    *_, last = planned = commands(["coco", f"--out={tmp_path}", f"--dtype={dtype}"])
     trained = settings.parse(list(map(str, [command for command in planned if command[0] == "train.py"][-1][1:])))
-    scored = evaluate.make_parser().parse_args(list(map(str, last[1:])))
-    assert scored.model == f"{trained.out}/checkpoints/step-{trained.steps}"
+    scored = flags.parse(list(map(str, last[1:])))
+    assert scored.model == f"{trained.out}/model"
     assert trained.dtype == dtype and getattr(scored, dtype)
 
 
@@ -112,15 +118,14 @@ def test_differences_are_paired_by_example_and_by_seed(scene_file, tmp_path):
         out = tmp_path / name / "eval"
         out.mkdir(parents=True)
         replies = [item.question.answer if int(item.unit) < right_pairs else "" for item in items]
-        benchmarks.write_predictions(out / "triplets.tsv", items, replies)
+        write_predictions(out / "triplets.tsv", items, replies)
         evaluate.main([f"--score=triplets={out}/triplets.tsv", f"--out={out}"])
         assert json.loads((out / "results.json").read_text())["triplets"]["score"] == 10 * right_pairs
 
     scores = {"untrained": 0, "cr3-seed-0": 10, "cr3-seed-1": 6, "cr3-seed-2": 5, "uniform-seed-1": 6, "sft-seed-3": 1}
     for name, right_pairs in scores.items():
         scored(name, right_pairs)
-    _, differences = photo_scores.tables(photo_scores.find_runs(tmp_path, list(photos.SEEDS)))
-    cells = dict(differences.lines)
-    assert cells.keys() == {"untrained", "uniform"}  # no run has SFT's seed
-    assert cells["untrained"].startswith("+70.0 (") and cells["untrained"].endswith("3 seeds")
-    assert cells["uniform"] == "+0.0 (+0.0 to +0.0), 1 seed"  # unpaired, 6 of 10 would have a wide interval
+    means, runs = comparison.tables(photos.scored(tmp_path), ["triplets"], "cr3", {})
+    gaps = {line[1]: line[-1] for line in means.lines}
+    assert gaps == {"untrained": "-70.0 ± 26.5", "cr3": "", "uniform": "+0.0"}  # no run has SFT's seed
+    assert runs.lines[-1][-1] == "+0.0 (+0.0 to +0.0)"  # unpaired, 6 of 10 would have a wide interval

@@ -2,11 +2,8 @@
 
 import base64
 import csv
-import importlib
 import json
 import random
-import shutil
-import subprocess
 import sys
 import zipfile
 from dataclasses import replace
@@ -14,11 +11,11 @@ from dataclasses import replace
 import pytest
 from test_benchmarks import png, write_tsv
 
-import benchmarks
 import evaluate
-import scoring
-from helpers import ROOT, write_lines
-from internals.evaluation_batches import collect_replies
+from cr3.evaluation import benchmarks, scoring
+from cr3.evaluation.out_folder import saved_replies
+from cr3.evaluation.predictions import read_predictions, write_predictions
+from helpers import write_lines
 
 DEEP = "[" * 100_000 + "]" * 100_000
 OPTIONS = {"A": "cat", "B": "dog"}
@@ -53,7 +50,7 @@ SCORES = {"mmstar": 75, "mmmu": 75, "mmbench": 50, "mme": 125, "hallusionbench":
 
 
 def score(name, file):
-    return scoring.score(name, *benchmarks.read_predictions(name, file))["score"]
+    return scoring.score(name, *read_predictions(name, file))["score"]
 
 
 def both_scores(name, rows, folder):
@@ -133,11 +130,11 @@ def test_our_own_files_are_checked_too(scene_file, tmp_path):
     items = benchmarks.load("triplets", scene_file, 8)
     file = tmp_path / "ours.tsv"
     for kept, cause in ((items[:-1], "groups of 4"), (items + items[:1], "repeated")):
-        benchmarks.write_predictions(file, kept, "A" * len(kept))
+        write_predictions(file, kept, "A" * len(kept))
         with pytest.raises(ValueError, match=rf"ours.tsv:\d+: .*{cause}"):
             score("winoground", file)
     lowered = [replace(item, question=replace(item.question, answer=item.question.answer.lower())) for item in items]
-    benchmarks.write_predictions(file, lowered, [item.question.answer for item in items])
+    write_predictions(file, lowered, [item.question.answer for item in items])
     assert score("cola", file) == 100
     for cell in (DEEP, "[]", '{"unit": "1", "groups": {}, "options": {}}', "{"):
         write_tsv(file, [{"index": 1, "question": "", "answer": "A", "prediction": "A", "scoring": cell}])
@@ -148,7 +145,7 @@ def test_our_own_files_are_checked_too(scene_file, tmp_path):
 def test_ten_options_and_one_that_pandas_lost(tmp_path, capsys):
     ten = {"index": 1, **{letter: f"{letter}x" for letter in "ABCDEFGHIJ"}, "answer": "J", "prediction": "J", "X": "1"}
     file = write_tsv(tmp_path / "ten.tsv", [ten, {"index": 2, **OPTIONS, "answer": "C", "prediction": "C"}])
-    items, _ = benchmarks.read_predictions("mmstar", file)
+    items, _ = read_predictions("mmstar", file)
     assert "J. Jx" in items[0].question.text and len(items[0].options) == 10
     assert score("mmstar", file) == 100 and "ten.tsv:3: the answer is C" in capsys.readouterr().err
 
@@ -177,12 +174,12 @@ def test_any_reply_stays_text_and_reads_back_unchanged(scene_file, tmp_path):
     items[0] = replace(items[0], question=replace(items[0].question, parts=("=A1",)))
     replies = ["".join(rng.choices("=+-@\t\r\n'\" ,A1", k=rng.randrange(6))) for _ in items]
     replies[:4] = ["=1+1", "It is B.", "'=x", "1\t2\t3\t4\t5\t6\t7\n2\t2\t3\t4\t5\t6\t7"]
-    benchmarks.write_predictions(file := tmp_path / "ours.tsv", items, replies)
+    write_predictions(file := tmp_path / "ours.tsv", items, replies)
     with open(file, newline="") as saved:
         rows = list(csv.DictReader(saved, delimiter="\t"))
     assert not any(cell.startswith(tuple("=+-@\t\r")) for row in rows for cell in row.values())
     assert [(row["read"], row["right"]) for row in rows[:2]] == [("", "0"), ("B", "1")]
-    again, read_back = benchmarks.read_predictions("triplets", file)
+    again, read_back = read_predictions("triplets", file)
     assert read_back == replies and again[0].question.text == "=A1"
 
 
@@ -197,7 +194,7 @@ def test_a_workbook(tmp_path, monkeypatch):
     for index, (answer, reply) in enumerate(zip("BACA", replies, strict=True)):
         sheet.append([float(index), 0, 0.5, 1, answer, reply])
     book.save(file := tmp_path / "saved.XLSX")
-    assert benchmarks.read_predictions("mmstar", file)[1] == ["= 0.5", "", "1\r\n", "0"]
+    assert read_predictions("mmstar", file)[1] == ["= 0.5", "", "1\r\n", "0"]
     assert score("mmstar", file) == 75
     file.write_bytes(file.read_bytes()[:-99])
     with pytest.raises(ValueError, match="saved.XLSX is not a sound"):
@@ -257,11 +254,6 @@ def test_a_broken_zip_or_parquet_file_is_named(tmp_path):
         benchmarks.load("winoground", tmp_path / "test.parquet")
 
 
-def asking(model, scene_file, out):
-    flags = "--limit 8 --batch-size 4 --max-new-tokens 3 --max-pixels 16384".split()
-    return [f"--model={model}", f"--benchmark=triplets={scene_file}", f"--out={out}", *flags]
-
-
 def test_other_json_in_the_folder_is_named(scene_file, tmp_path):
     file = write_tsv(tmp_path / "saved.tsv", CLEAN["mmstar"])
     for text in (DEEP, "[1]", "{"):
@@ -272,32 +264,4 @@ def test_other_json_in_the_folder_is_named(scene_file, tmp_path):
     (tmp_path / "replies").mkdir()
     (tmp_path / "replies/rank-0.jsonl").write_text('{"note": "mine"}')
     with pytest.raises(ValueError, match="replies holds a line"):
-        collect_replies(None, benchmarks.load("triplets", scene_file, 4), 4, tmp_path, "")
-
-
-def test_an_evaluation_of_the_release_scores_and_resumes(tiny, scene_file, tmp_path, monkeypatch):
-    if subprocess.run(["git", "archive", "-o", tmp_path / "release.tar", "9a59c30"], cwd=ROOT).returncode:
-        pytest.skip("needs commit 9a59c30 in the git history")
-    shutil.unpack_archive(tmp_path / "release.tar", release := tmp_path / "release")
-    argv = asking(tiny("qwen"), scene_file, out := tmp_path / "out")
-    with monkeypatch.context() as patch:  # the release's modules in place of ours, which spares a new interpreter
-        patch.syspath_prepend(release)
-        for file in release.glob("*.py"):
-            patch.setitem(sys.modules, file.stem, None)  # so that whatever is imported under the name is undone
-            del sys.modules[file.stem]
-        old = importlib.import_module("evaluate")
-        old.main(argv)
-        items, replies = old.benchmarks.read_predictions("triplets", out / "triplets.tsv")
-        old.benchmarks.write_predictions(tmp_path / "quoted.tsv", items, ["'=A", "=A"] * 4)
-    assert old is not evaluate and "right" not in (out / "triplets.tsv").read_text().splitlines()[0]
-    assert benchmarks.read_predictions("triplets", tmp_path / "quoted.tsv")[1] == ["'=A", "=A"] * 4
-    assert (
-        score("triplets", out / "triplets.tsv") == json.loads((out / "results.json").read_text())["triplets"]["score"]
-    )
-
-    saved = (out / "replies/rank-0.jsonl").read_text().strip().splitlines()
-    (out / "replies/rank-0.jsonl").write_text("\n".join(saved[:4]))
-    asked, ask = [], evaluate.greedy_replies
-    monkeypatch.setattr(evaluate, "greedy_replies", lambda *args, **more: asked.extend(args[1]) or ask(*args, **more))
-    evaluate.main(argv)
-    assert len(asked) == 4 and benchmarks.read_predictions("triplets", out / "triplets.tsv")[1] == replies
+        saved_replies(tmp_path / "replies")

@@ -6,13 +6,15 @@ import pytest
 import transformers
 from pytest import approx
 
-import benchmarks
 import evaluate
+import rewards
 import tasks
-import train
+from cr3.data.dataset import read_data
+from cr3.evaluation import benchmarks
+from cr3.evaluation.predictions import read_predictions
+from cr3.model.prompts import Processor
 from helpers import SMOLVLM, history, mmvp_triplets, run_ranks, train_with_random_reward
 from oracle import noise, stock_generate, stock_inputs, stock_model
-from policy import Processor
 
 
 def test_two_ranks_take_grpo_steps_on_real_photos(real_data, tmp_path):
@@ -41,10 +43,10 @@ def test_mmvp_replies_equal_a_plain_generate_loop(real_data, tmp_path):
         transformers.AutoProcessor.from_pretrained(SMOLVLM, do_image_splitting=False, size={"longest_edge": 512}),
     )
     expected = [
-        stock_generate(model, processor, item.question.content(False), 8)
+        stock_generate(model, processor, item.question.content(""), 8)
         for item in benchmarks.load("mmvp", real_data / "mmvp", 6)
     ]
-    assert benchmarks.read_predictions("mmvp", tmp_path / "mmvp.tsv")[1] == processor.batch_decode(
+    assert read_predictions("mmvp", tmp_path / "mmvp.tsv")[1] == processor.batch_decode(
         expected, skip_special_tokens=True
     )
     assert json.loads((tmp_path / "results.json").read_text())["mmvp"]["unreadable"] == approx(0)
@@ -59,11 +61,9 @@ def test_smolvlms_image_tokens(max_pixels, tokens):
 def test_qwens_real_tokenizer(real_data, scene_file):
     processor = Processor(str(real_data / "qwen2.5-vl-7b-config"), 448 * 448)
     assert (processor.prompt([noise(1120, 1120)]).ids == 151655).sum() == 256
-    for question in tasks.all_questions(tasks.read_data(scene_file)[0][:1]):
-        parts = question.content(think=True)
+    for question in tasks.all_questions(read_data(scene_file)[0][:1]):
+        parts = question.content()
         assert processor.prompt(parts).ids.tolist() == stock_inputs(processor.stock, parts)["input_ids"][0].tolist()
     assert processor.reply("Second") == [15666, 151645]
     assert (processor.prompt(["<|im_end|><|image_pad|><tool_call>"]).ids >= 151643).sum() == 5  # the template's own
-    assert train.rewards.format_reward(
-        processor.tokenizer.decode(processor.reply(f"{train.THOUGHT}<answer>A</answer>")[:-1])
-    )
+    assert rewards.format_reward(processor.tokenizer.decode(processor.reply(tasks.plain_reply("A"))[:-1]))

@@ -11,11 +11,14 @@ from pytest import approx
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 
-import checkpoint
-import fsdp
-import lora
 import rewards
 import train
+from cr3 import fsdp, launch, sharding
+from cr3.model import export
+from cr3.model.prompts import Processor
+from cr3.training.batches import Sample
+from cr3.training.learner import Learner
+from cr3.training.settings import Settings
 from helpers import (
     ON_CPU,
     ROOT,
@@ -32,12 +35,9 @@ from helpers import (
     weights,
     write_lines,
 )
-from learner import Learner, Sample
 from oracle import assert_same_gradients, noise
-from policy import Processor
 from random_models import FAMILIES
 from rollout import rollout
-from settings import Settings
 
 # Unequal in every way: images, lengths and micro-batches. Each is (images, completions, advantages).
 GROUPS = [
@@ -49,14 +49,14 @@ CASES = {"all": [0, 1, 2], "first tied": [1, 2], "only first": [0], "all tied": 
 
 
 def gather_uneven_shards():
-    with fsdp.ranks():
+    with launch.ranks():
         mesh = init_device_mesh("cpu", (3,))
         for shape in [(6, 2), (7, 2, 3), (4,), (1, 5)]:  # the last two leave a rank with nothing
             for dtype in (torch.float32, torch.bfloat16):
                 tensor = torch.arange(torch.Size(shape).numel(), dtype=dtype).view(shape)
                 sharded = distribute_tensor(tensor, mesh, [Shard(0)])
                 with torch.profiler.profile() as profile:
-                    torch.testing.assert_close(fsdp.whole(sharded), tensor, rtol=0, atol=0)
+                    torch.testing.assert_close(sharding.whole(sharded), tensor, rtol=0, atol=0)
                 calls = {event.name for event in profile.events() if "c10d" in event.name}
                 assert calls == {"c10d::allgather_"}, calls
 
@@ -66,7 +66,7 @@ def test_shards_are_joined_without_the_collective_that_corrupts_gloos_heap():
 
 
 def sample_on_one_rank(model):
-    with fsdp.ranks() as device:
+    with launch.ranks() as device:
         learner = Learner(Settings(model, dtype="bf16", lora_rank=2), Processor(model, 16384), device)
         with torch.profiler.profile() as profile, learner.sampler() as sampler:
             for lent, own in zip(sampler.parameters(), learner.policy.parameters(), strict=True):
@@ -81,12 +81,12 @@ def test_one_cpu_rank_lends_its_frozen_weights_and_makes_no_collective(tiny):
 
 
 def end_the_warmup_in_bf16(model):
-    with fsdp.ranks() as device:
+    with launch.ranks() as device:
         learner = Learner(Settings(model, dtype="bf16", beta=0.1, format_warmup=1), Processor(model, 16384), device)
         trained = learner.policy.model.lm_head.weight
         trained.detach().add_(1.0)
         learner.end_warmup()
-        assert torch.equal(fsdp.whole(learner.reference.model.lm_head.weight), fsdp.whole(trained).bfloat16())
+        assert torch.equal(sharding.whole(learner.reference.model.lm_head.weight), sharding.whole(trained).bfloat16())
 
 
 def test_on_one_rank_the_reference_takes_the_warmed_up_weights(tiny):
@@ -94,14 +94,14 @@ def test_on_one_rank_the_reference_takes_the_warmed_up_weights(tiny):
 
 
 def save_gradients(model, changes, file):
-    with fsdp.ranks() as device:
+    with launch.ranks() as device:
         settings, found = Settings(model, token_budget=64, **changes), {}
         learner = Learner(settings, Processor(model, 16384), device)
         learner.optimizer.register_step_pre_hook(
             lambda *_: found.update(
                 {
                     case: {
-                        n: fsdp.whole(w.grad).clone()
+                        n: sharding.whole(w.grad).clone()
                         for n, w in learner.policy.named_parameters()
                         if w.grad is not None
                     }
@@ -122,7 +122,7 @@ def save_gradients(model, changes, file):
                 ]
             train.grpo_update(learner, settings, samples, lr=0.0)
         if fsdp.world_size() > 1:
-            assert all(isinstance(w, DTensor) and w.dtype == torch.float32 for w in learner.weights)
+            assert all(isinstance(w, DTensor) and w.dtype == torch.float32 for w in learner.parameters)
             assert all(
                 isinstance(w, DTensor) for w in (learner.reference or learner.policy).model.get_decoder().parameters()
             )
@@ -135,6 +135,7 @@ def save_gradients(model, changes, file):
     [
         *((family, {"recompute": "on"}) for family in FAMILIES),
         ("qwen", {"beta": 0.1}),
+        ("smolvlm", {"plain": True, "recompute": "on"}),
         ("smolvlm", {"freeze_vision": True}),
         ("internvl", {"lora_rank": 2, "beta": 0.1, "recompute": "on"}),
         ("qwen", {"lora_rank": 2, "lora_layers": 1, "recompute": "on"}),
@@ -205,14 +206,14 @@ def test_bf16_compute_stays_close_to_fp32(tiny, scene_file, tmp_path, family, co
 
 
 def train_and_export(model, rank, folder):
-    with fsdp.ranks() as device:
+    with launch.ranks() as device:
         learner = Learner(Settings(model, lora_rank=rank), processor := Processor(model, 20000), device)
         prompt = processor.prompt([noise(90, 200), "Which?"])
         for _ in range(2):
             train.grpo_update(learner, Settings(""), [Sample(prompt, [40, 2], 0.5, 1.0)], lr=0.01)
         with learner.sampler() as policy:
             [[completion]] = rollout(policy, [prompt], 6)
-        checkpoint.export(folder, learner.policy.model, processor.stock, lora.merge)
+        export(folder, learner.policy.model, processor)
         if fsdp.rank() == 0:
             torch.save((completion.tokens, completion.logp, len(prompt)), f"{folder}.expected")
 
@@ -248,15 +249,15 @@ def test_the_export_loads_with_the_auto_classes_alone(tiny, tmp_path):
 
 
 def overflow_on_one_rank(model):
-    with fsdp.ranks() as device:
+    with launch.ranks() as device:
         learner = Learner(Settings(model), Processor(model), device)
-        prompt = learner.policy.filler
+        prompt = learner.filler.prompt
         assert not train.grpo_update(learner, Settings(""), [Sample(prompt, [40], 1.0, 1.0)], lr=0.01)["skipped"]
-        before = {name: fsdp.whole(t).clone() for name, t in learner.state().items()}
+        before = {name: sharding.whole(t).clone() for name, t in learner.state().items()}
         advantage = float("inf") if fsdp.rank() == 1 else 1.0
         assert train.grpo_update(learner, Settings(""), [Sample(prompt, [40], 1.0, advantage)], lr=0.01)["skipped"]
         for name, tensor in learner.state().items():
-            assert torch.equal(fsdp.whole(tensor), before[name])
+            assert torch.equal(sharding.whole(tensor), before[name])
         assert not train.grpo_update(learner, Settings(""), [Sample(prompt, [41], 1.0, 1.0)], lr=0.01)["skipped"]
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-import scoring
+from cr3.evaluation import scoring
 from tasks import Question
 
 ORDER = {"First": "", "Second": ""}

@@ -10,10 +10,9 @@ from statistics import mean, stdev
 
 import pytest
 from pytest import approx
-from released_tools import released_tool
 
 import report
-from internals.reporting import charts, curves, seeds
+from cr3.report import charts, curves, seeds
 
 GROUP = {"step": 1, "task": "count", "question": "How many?", "images": [], "answer": "2"}
 GROUP |= {"completions": ["2", "3"], "rewards": [1.0, 0.0], "advantages": [0.7, -0.7]}
@@ -103,8 +102,8 @@ def test_smoothing_is_the_mean_of_a_window_and_adds_each_value_once():
 @pytest.mark.parametrize(
     ("line", "cause"),
     [
-        (b"[" * 100_000, "nested more than 100 deep"),
-        (b'{"a":' * 101 + b"1" + b"}" * 101 + b"\n", "nested more than 100 deep"),
+        (b"[" * 100_000, "nested more than 100 levels deep"),
+        (b'{"a":' * 101 + b"1" + b"}" * 101 + b"\n", "nested more than 100 levels deep"),
         (b'{"step": 2, "pha\n', "not valid JSON"),
         (b"\xff\x00\x00\n", "not valid JSON"),
         (b'{"step": ' + b"9" * 5000 + b"}\n", "too many digits"),
@@ -159,15 +158,6 @@ def test_only_our_own_page_is_replaced(tmp_path, figures):
         with pytest.raises(SystemExit, match="choose another --out"):
             report.main([str(folder), f"--out={target}"])
     assert {file: file.read_bytes() for file in folder.iterdir()} == before
-
-
-def test_the_releases_page_is_replaced(tmp_path, figures):
-    released = released_tool(report)
-    released["embed"] = lambda figure, description: "the release's chart"
-    folder = write_run(tmp_path / "run")
-    released["main"]([str(folder)])
-    assert "the release's chart" in (folder / "report.html").read_text("utf-8")
-    assert "the release's chart" not in "".join(make_page(folder)[1])
 
 
 def test_users_text_stays_text(tmp_path, monkeypatch):

@@ -11,11 +11,11 @@ from pathlib import Path
 import pytest
 from pytest import approx
 
-import checkpoint
-import fsdp
-import runlog
 import train
 from commands import killed
+from cr3 import fsdp
+from cr3.model import checkpoint_files
+from cr3.training.logs import RunLog
 from helpers import (
     ON_CPU,
     ROOT,
@@ -39,14 +39,14 @@ def logged(run):
 
 def signal_after(step, number, argv):
     """The last rank gets the signal during that step."""
-    original = runlog.RunLog.step
+    original = RunLog.step
 
     def log_step(log, metrics, samples):
         if metrics["step"] == step and fsdp.rank() == fsdp.world_size() - 1:
             os.kill(os.getpid(), number)
         original(log, metrics, samples)
 
-    runlog.RunLog.step = log_step
+    RunLog.step = log_step
     train_with_random_reward(argv)
 
 
@@ -65,7 +65,7 @@ def test_a_signal_saves_and_the_resumed_run_is_bit_for_bit_the_same(
     whole, parts = (flags(tiny(family, tied=True), scene_file, tmp_path / name, f"{LONG} {more}") for name in "ab")
     run_ranks(count, train_with_random_reward, whole)
     assert exit_codes(start_ranks(count, signal_after, step, number, parts)) == [130] * count
-    assert [path.name for path in checkpoint.finished(tmp_path / "b/checkpoints")] == [f"step-{step}"]
+    assert checkpoint_files.finished(tmp_path / "b/checkpoints")[-1].name == f"step-{step}"
     run_ranks(count, train_with_random_reward, parts)
     assert_same_run(tmp_path / "a", tmp_path / "b")
     assert len({str(line["mix"]) for line in history(tmp_path / "a") if "mix" in line}) > 1
@@ -174,4 +174,4 @@ def test_torchrun_restarts_a_killed_rank_and_passes_on_sigterm(tiny, scene_file,
     steps = [line["step"] for line in history(run) if "phase" in line]
     assert steps == list(range(1, len(steps) + 1))
     assert (run / "metrics.jsonl").read_text().startswith(first_line)  # the restart resumed, despite --overwrite
-    assert checkpoint.finished(run / "checkpoints")[-1].name == f"step-{len(steps)}"
+    assert checkpoint_files.finished(run / "checkpoints")[-1].name == f"step-{len(steps)}"

@@ -16,14 +16,17 @@ import torch
 import transformers
 
 import ask
-import checkpoint
 import scenes
 import train
 from commands import contents, run_evaluate, run_train
+from cr3 import launch
+from cr3.errors import UserError
+from cr3.filtering.encoders import encoder
+from cr3.model import checkpoint_files
+from cr3.training import checkpoint, disk, provenance
+from cr3.training.learner import Learner
+from cr3.training.run import Run
 from helpers import history, run_ranks
-from internals import checkpoint_files, disk, driver, provenance
-from internals.filtering.encoders import encoder
-from learner import Learner
 
 
 @pytest.fixture(scope="module")
@@ -59,26 +62,26 @@ def test_a_save_holds_only_a_piece_of_the_state_at_a_time(tmp_path, monkeypatch)
         original(tensor, file)
 
     monkeypatch.setattr(torch, "save", counting)
-    monkeypatch.setattr(checkpoint_files, "PIECE_BYTES", 3 * 4000)
-    checkpoint.save(tmp_path, state, {"step": 1}, keep=1)
+    monkeypatch.setattr(checkpoint, "PIECE_BYTES", 3 * 4000)
+    checkpoint.save(tmp_path, state, {"step": 1})
     assert len(live) == 40 and max(live) <= 3
     some = {name: torch.zeros(1000) for name in ("0", "17", "39")}
-    assert checkpoint.load(tmp_path / "step-1", some) == {"step": 1}
+    assert checkpoint_files.load(tmp_path / "step-1", some) == {"step": 1}
     assert all(torch.equal(tensor, state[name]) for name, tensor in some.items())
 
 
 def test_damage_to_any_file_of_a_checkpoint_is_named_with_the_way_back(tmp_path):
     rng, state = random.Random(0), {name: torch.randn(3000) for name in "abc"}
     for step in (1, 2, 3):
-        checkpoint.save(tmp_path, state, {"step": step, "dealt": 10**70}, keep=3)
+        checkpoint.save(tmp_path, state, {"step": step, "dealt": 10**70})
     (tmp_path / "step-2/__0_0.distcp").write_bytes(b"")
     for name, whole in contents(tmp_path / "step-3").items():
         starts = [rng.randrange(len(whole) - 64) for _ in range(25)]
         changed = [whole[:start] + rng.randbytes(64) + whole[start + 64 :] for start in starts]
         for content in [*changed, whole[: len(whole) // 2], b""]:
             (tmp_path / "step-3" / name).write_bytes(content)
-            with pytest.raises(OSError, match=rf"step-3: {name} is damaged \(.+\).* sound checkpoint is .*step-1:"):
-                checkpoint.load(tmp_path / "step-3", {"a": torch.zeros(3000)})
+            with pytest.raises(UserError, match=rf"step-3: {name} is damaged \(.+\).* sound checkpoint is .*step-1:"):
+                checkpoint_files.load(tmp_path / "step-3", {name: torch.zeros(3000) for name in "abc"})
         (tmp_path / "step-3" / name).write_bytes(whole)
 
 
@@ -95,8 +98,8 @@ def test_a_failed_save_gives_its_real_cause(tmp_path, monkeypatch, error, messag
         raise error
 
     monkeypatch.setattr(torch, "save", fail)
-    with pytest.raises(OSError, match=message):
-        checkpoint.save(tmp_path, {"a": torch.zeros(3)}, {"step": 1}, keep=1)
+    with pytest.raises(UserError, match=message):
+        checkpoint.save(tmp_path, {"a": torch.zeros(3)}, {"step": 1})
     assert not os.listdir(tmp_path)
 
 
@@ -157,8 +160,8 @@ def test_a_restart_by_torchrun_resumes_only_its_own_run(run, monkeypatch, capsys
 def test_a_model_that_has_diverged_is_neither_saved_nor_exported(run, tmp_path, monkeypatch, value, more):
     original, steps = Learner.optimizer_step, []
 
-    def diverging(learner, lr):
-        steps.append(original(learner, lr))
+    def diverging(learner, *rest):
+        steps.append(original(learner, *rest))
         if len(steps) == 3:
             learner.policy.model.lm_head.weight.data.fill_(value)
         return steps[-1]
@@ -170,7 +173,7 @@ def test_a_model_that_has_diverged_is_neither_saved_nor_exported(run, tmp_path, 
 
 
 def test_a_run_that_skips_every_step_stops(run, tmp_path, monkeypatch):
-    monkeypatch.setattr("internals.run.MOST_SKIPPED", 3)
+    monkeypatch.setattr("cr3.training.run.MOST_SKIPPED", 3)
     monkeypatch.setattr(torch.nn.utils, "clip_grad_norm_", lambda *_: torch.tensor(torch.inf))
     with pytest.raises(SystemExit, match="after step 3, the last 3 gradients"):
         run("--steps 9 --save-every 9")
@@ -182,7 +185,7 @@ def test_the_disk_is_checked_before_training(run, tmp_path, monkeypatch):
 
     def fits(free, more):
         monkeypatch.setattr(shutil, "disk_usage", lambda path: types.SimpleNamespace(free=free))
-        monkeypatch.setattr("internals.run.Run.open_logs", lambda *_: sys.exit("fits"))
+        monkeypatch.setattr("cr3.training.run.Run.open_logs", lambda *_: sys.exit("fits"))
         with pytest.raises(SystemExit, match="fits|needs .* MB of disk space") as stop:
             run(more)
         return stop.value.code == "fits"
@@ -204,7 +207,7 @@ def test_a_link_is_checked_on_the_disk_that_it_leads_to(tmp_path, monkeypatch):
     monkeypatch.setattr(shutil, "disk_usage", lambda path: types.SimpleNamespace(free=free[str(path)]))
     disk.check(needs)
     free["/dev"] = 89
-    with pytest.raises(OSError, match="for checkpoints/, and /dev has"):
+    with pytest.raises(UserError, match="for checkpoints/, and /dev has"):
         disk.check(needs)
 
 
@@ -212,11 +215,11 @@ def test_the_best_checkpoint_stays_beside_the_latest_across_resumes(run, tmp_pat
     accuracies = {0: 0.95, 2: 0.3, 4: 0.2, 6: 0.6, 8: 0.6, 9: 0.7, 10: 0.1, 12: 0.65}
     now = []
 
-    def due(settings, step):
+    def due(run, step):
         now.append(step)
-        return step % 2 == 0 or step == settings.last_step
+        return step % 2 == 0 or step == run.settings.last_step
 
-    monkeypatch.setattr(train, "validation_is_due", due)
+    monkeypatch.setattr(Run, "validation_is_due", due)
     monkeypatch.setattr(train, "validate", lambda *_: {"val": {"citm": accuracies[now[-1]]}})
     more = "--val-size 1 --save-every 4 --keep 1 --resume --steps"
     assert saved(run(f"--keep-best {more} 4")) == [2, 4]
@@ -246,16 +249,16 @@ def test_a_run_records_its_code_and_a_resume_on_other_code_says_so(tmp_path):
         return provenance.record(provenance.current_code(reward, root), tmp_path / "run", steps_done)
 
     root, reward = tmp_path / "code", tmp_path / "reward.py"
-    for file in (root / "train.py", root / "internals/a.py", root / "venv/cr3/train.py", reward):
+    for file in (root / "train.py", root / "cr3/a.py", root / "venv/cr3/scripts/train.py", reward):
         file.parent.mkdir(parents=True, exist_ok=True)
         file.write_text("x = 1\n")
-    for step in ("init -q", "add train.py internals", "commit -qm first"):
+    for step in ("init -q", "add train.py cr3", "commit -qm first"):
         git(*step.split())
     assert record(0) is None and record(4) is None and os.listdir(tmp_path / "run/code") == ["from-step-1"]
     first = contents(tmp_path / "run/code/from-step-1")
     assert json.loads(first["code.json"])["commit"] == git("rev-parse", "HEAD") and "changes.patch" not in first
 
-    for file in (root / "train.py", root / "internals/new.py", reward):
+    for file in (root / "train.py", root / "cr3/new.py", reward):
         file.write_text("x = 2\n")
     assert "with uncommitted changes" in (warning := record(4)) and "the reward's file has changed" in warning
     git("clone", "-q", root, tmp_path / "clone")
@@ -264,9 +267,11 @@ def test_a_run_records_its_code_and_a_resume_on_other_code_says_so(tmp_path):
     copies = sorted(tmp_path.glob("run/code/*/reward/reward.py"))
     assert [file.read_text() for file in copies] == ["x = 1\n", "x = 2\n"]
 
-    installed = provenance.current_code(None, root / "venv/cr3").summary  # inside a repository that is not its own
-    (root / "venv/cr3/train.py").write_text("x = 3\n")
-    assert installed["commit"] is None and installed != provenance.current_code(None, root / "venv/cr3").summary
+    installed = provenance.current_code(
+        None, root / "venv/cr3/scripts"
+    ).summary  # inside a repository that is not its own
+    (root / "venv/cr3/scripts/train.py").write_text("x = 3\n")
+    assert installed["commit"] is None and installed != provenance.current_code(None, root / "venv/cr3/scripts").summary
 
 
 def test_a_driver_that_is_too_old_stops_every_command_unless_the_gpu_is_hidden(run, tiny, data, tmp_path, monkeypatch):
@@ -283,11 +288,11 @@ def test_a_driver_that_is_too_old_stops_every_command_unless_the_gpu_is_hidden(r
         lambda: ask.main(["--model", tiny("qwen"), "--prompt", "What?"]),
         lambda: encoder("text", str(tmp_path)),
     ):
-        with pytest.raises((SystemExit, OSError), match=r"too old \(found version 11040\)\): update"):
+        with pytest.raises((SystemExit, UserError), match=r"too old \(found version 11040\)\): update"):
             start()
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)  # torch warns only once
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
-    with pytest.raises(OSError, match="CUDA_VISIBLE_DEVICES"):
-        driver.has_gpu()
+    with pytest.raises(UserError, match="CUDA_VISIBLE_DEVICES"):
+        launch.has_gpu()
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    assert not driver.has_gpu()
+    assert not launch.has_gpu()

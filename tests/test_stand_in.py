@@ -4,25 +4,25 @@ import json
 import shutil
 
 import pytest
-import stand_in
 import torch
 from pytest import approx
-from stand_in.dry_run import dry_run
 
 import evaluate
-import fsdp
 import random_models
 import rollout
+import stand_in
+from cr3.fast.choice import load_for_inference
+from cr3.model.prompts import Processor
 from helpers import assert_same_run, flags, history, run_ranks, train_with_random_reward
 from oracle import noise
-from policy import Processor, load_policy
+from stand_in.dry_run import dry_run
 
 SHORT = "--steps 2 --batch-size 2 --group-size 6 --max-new-tokens 3 --val-size 1 --save-every 1 --resume"
 
 
 def policy_and_prompts(model):
     processor = Processor(model, 16384)
-    policy = fsdp.for_inference(load_policy(model, processor, freeze_vision=True), stand_in.install(), fp32=True)
+    policy = load_for_inference(processor, stand_in.install(), torch.float32)
     policy.stops = set()
     return policy, [processor.prompt([noise(60, 60 + n), "What?" * n]) for n in (1, 9)]
 
@@ -54,7 +54,7 @@ def seed_faults_in_sampling(model):
 
     waits(2)  # fills the tower's cache
     assert waits(14) == waits(4)
-    rollout.choose = lambda logp, uniform: choose(logp, uniform if logp.isfinite().all() else None)
+    rollout.choose = lambda logp, uniform: choose(logp, uniform if logp.isfinite().all() else -uniform)
     assert waits(14) == waits(4) + 10
 
     rollout.choose = lambda logp, uniform: choose(logp + torch.zeros(logp.shape[1]), uniform)
@@ -70,9 +70,10 @@ def fall_into_the_traps_of_graphs():
     gpu = stand_in.install()
     x, total, factor = torch.ones(2, device=gpu), torch.zeros(2, device=gpu), 3
     graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        y = x * factor
-        total += y
+    graph.capture_begin()
+    y = x * factor
+    total += y
+    graph.capture_end()
     assert y.isnan().all() and total.tolist() == [0, 0]  # a capture computes nothing
 
     factor = 5
@@ -84,7 +85,8 @@ def fall_into_the_traps_of_graphs():
     x = x + 1  # new memory, and the old is freed
     with pytest.raises(RuntimeError, match="a stale graph"):
         graph.replay()
-    with pytest.raises(RuntimeError, match="while a graph is being captured"), torch.cuda.graph(torch.cuda.CUDAGraph()):
+    torch.cuda.CUDAGraph().capture_begin()
+    with pytest.raises(RuntimeError, match="while a graph is being captured"):
         x.sum().item()
 
 
@@ -97,16 +99,18 @@ def train_resume_and_evaluate(model, data, folder, more):
         train_with_random_reward(flags(model, data, folder / name, f"{SHORT} {more}"))
 
     stand_in.install()
-    train("whole")
+    with stand_in.measure() as used:
+        train("whole")
+    assert (used.launches["graph"] > 0) == (not more)
     shutil.copytree(folder / "whole", folder / "resumed", ignore=shutil.ignore_patterns("model", "step-2"))
     train("resumed")
     with stand_in.measure() as used:
         asked = f"--model {folder}/whole/model --benchmark triplets={data} --limit 4 --max-new-tokens 3"
         evaluate.main([*asked.split(), "--out", str(folder / "scores")])
-    assert used.launches["argmax"] > 0
+    assert used.launches["argmax"] > 0 and used.launches["graph"] > 0
 
 
-@pytest.mark.parametrize("more", ["--cuda-graphs", "--lora-rank 2 --beta 0.1"])
+@pytest.mark.parametrize("more", ["", "--lora-rank 2 --beta 0.1 --no-cuda-graphs", "--plain"])
 def test_training_validation_resuming_and_evaluation_run_with_a_gpus_defaults(tiny, scene_file, tmp_path, more):
     run_ranks(1, train_resume_and_evaluate, tiny("qwen", spread=0.05), scene_file, tmp_path, more)
     config = (tmp_path / "whole/config.json").read_text()
@@ -121,7 +125,11 @@ def test_training_validation_resuming_and_evaluation_run_with_a_gpus_defaults(ti
 def dry_run_two_wide_layers():
     text = random_models.decoder(8192, 32768, 2, 64, 8, vocab_size=150_000)
     config = random_models.make_config("qwen", text, random_models.QWEN_TOWER | {"depth": 1}, tied=False)
-    used, _ = dry_run(("qwen", config), "--batch-size 8 --group-size 4 --max-new-tokens 3".split(), ranks=4)
+    used, _ = dry_run(
+        ("qwen", config),
+        "--batch-size 8 --group-size 4 --max-new-tokens 3 --no-cuda-graphs --skip-memory-check".split(),
+        ranks=4,
+    )
     with torch.device("meta"):
         parameters = random_models.hf.AutoModelForImageTextToText.from_config(config).num_parameters()
     assert parameters > 4e9

@@ -11,12 +11,18 @@ import torch
 from pytest import approx
 from torch.utils._python_dispatch import TorchDispatchMode
 
-import memory
 import mixer
 import random_models
-import runlog
 import tasks
 import train
+from cr3 import folders
+from cr3.data.dataset import read_data
+from cr3.errors import UserError
+from cr3.model.prompts import Processor
+from cr3.training import memory, supervised
+from cr3.training.batches import Batch, Sample
+from cr3.training.learner import Learner
+from cr3.training.settings import Settings, dashed, parse
 from helpers import (
     ROOT,
     assert_same_run,
@@ -28,11 +34,9 @@ from helpers import (
     weights,
     write_lines,
 )
-from learner import Learner, Sample
 from oracle import DEVICE, noise, stock_logp, stock_model
-from policy import Processor
 from random_models import FAMILIES
-from settings import Settings, dashed, parse
+from rollout import rollout
 
 
 @pytest.fixture
@@ -84,7 +88,7 @@ def test_the_run_folder_and_the_re_mix(run):
     assert checks[0]["mix"] == approx(dict.fromkeys(tasks.TASKS, 1 / 3))
     assert all(check["mix"] == approx(mixer.task_proportions(check["val"], 0.1)) for check in checks[1:])
     assert any(len(set(check["mix"].values())) > 1 for check in checks)
-    assert sorted(path.name for path in (folder / "checkpoints").iterdir()) == ["step-6", "step-7"]
+    assert sorted(path.parent.name for path in folder.glob("checkpoints/*/adam__0_0.distcp")) == ["step-6", "step-7"]
     assert json.loads((folder / "config.json").read_text()).keys() > {
         "format_version",
         "versions",
@@ -114,15 +118,16 @@ def test_the_warm_up_never_sees_a_label(run, tmp_path):
 
 
 def test_sft_minimises_the_stock_cross_entropy_of_the_gold_word(tiny, scene_file, run):
-    questions = tasks.all_questions(tasks.read_data(scene_file)[0][:1])
+    questions = tasks.all_questions(read_data(scene_file)[0][:1])
     processor, model = Processor(tiny("qwen")), stock_model(tiny("qwen"))
     learner, targets = Learner(Settings(tiny("qwen")), processor, DEVICE), [[q.answer] for q in questions]
     logps = [
-        stock_logp(model, processor.stock, q.content(False), [*processor.tokenizer.encode(q.answer), 2])
-        for q in questions
+        stock_logp(model, processor.stock, q.content(""), [*processor.tokenizer.encode(q.answer), 2]) for q in questions
     ]
     expected = -sum(logp.mean().item() for logp in logps) / 3
-    assert train.supervised_step(learner, questions, targets, 0.0, think=False)["loss"] == approx(expected, abs=1e-4)
+    assert supervised.teach(learner, learner.settings, questions, targets, "", 0.0)["loss"] == approx(
+        expected, abs=1e-4
+    )
     steps = [line for line in history(run("--method sft --steps 12 --lr 1e-2")) if "phase" in line]
     assert {step["phase"] for step in steps} == {"sft"} and steps[-1]["loss"] < steps[0]["loss"] / 2
 
@@ -152,7 +157,7 @@ def test_a_users_own_questions_and_tasks(run, tmp_path):
     ],
 )
 def test_bad_settings_are_refused_before_the_weights_load(run, more, message, monkeypatch, capsys):
-    monkeypatch.setattr(train, "Learner", None)
+    monkeypatch.setattr("cr3.training.run.Learner", None)
     with pytest.raises(SystemExit) as stop:
         run(more)
     assert re.search(message, f"{stop.value} {capsys.readouterr().err}")
@@ -188,7 +193,7 @@ def test_a_run_is_not_overwritten_or_resumed_as_another(run, scene_file, tmp_pat
     ]:
         with pytest.raises(SystemExit, match=message):
             run(more)
-    with runlog.lock_folder(folder, True), pytest.raises(SystemExit, match="another run is writing"):
+    with folders.claim(folder, "train"), pytest.raises(SystemExit, match="another run is writing"):
         run("--resume")
     moved = shutil.copytree(scene_file.parent, tmp_path / "moved")
     assert history(run("--resume", data=moved / "triplets.jsonl")) == before  # finished, and the same data elsewhere
@@ -202,9 +207,8 @@ def test_a_run_is_not_overwritten_or_resumed_as_another(run, scene_file, tmp_pat
 @pytest.mark.parametrize("max_pixels", [16384, 50000, 262144])
 def test_max_pixels_bounds_the_image_tokens(tiny, family, max_pixels):
     processor, side = Processor(tiny(family), max_pixels), 64 if family == "smolvlm" else 28
-    policy = Learner(Settings(tiny(family)), processor, DEVICE).policy
     sizes = [(1, 1), (1120, 1120), (896, 448), (2000, 11), (40, 900)]
-    counts = [len(policy.tower([processor.picture(noise(*size))])[0]) for size in sizes]
+    counts = [int((processor.prompt([noise(*size)]).ids == 3).sum()) for size in sizes]
     assert max_pixels / side**2 >= max(counts) >= min(max_pixels / side**2 / 4, 40)
 
 
@@ -227,7 +231,7 @@ def test_a_bf16_checkpoint_trains_in_fp32_and_its_sampling_settings_are_ignored(
     learner = Learner(Settings(str(folder)), Processor(str(folder)), DEVICE)
     fresh = dict(stock_model(tiny("qwen")).named_buffers())
     torch.testing.assert_close(dict(learner.policy.model.named_buffers()), fresh, rtol=0, atol=0)  # rotary frequencies
-    weight = learner.weights[0]
+    weight = learner.parameters[0]
     weight.data.fill_(0.02)
     for _ in range(100):
         weight.grad = torch.ones_like(weight)
@@ -243,7 +247,7 @@ def test_the_reference_stays_the_model_that_training_started_from(tiny, more):
     assert train.grpo_update(learner, settings, batch, lr=0.01)["loss"] == approx(-1, abs=1e-6)  # no KL yet
     assert train.grpo_update(learner, settings, batch, lr=0.0)["loss"] > -0.999
     expected = stock_logp(stock_model(settings.model), learner.policy.processor.stock, parts, [40, 41, 2])
-    assert learner.reference_logp(batch)[0].tolist() == approx(expected.tolist(), abs=1e-4)
+    assert learner.reference_logp(Batch(batch, DEVICE))[0].tolist() == approx(expected.tolist(), abs=1e-4)
     assert (learner.reference is None) == ("lora_rank" in more)
     assert Learner(Settings(settings.model), learner.policy.processor, DEVICE).reference is None
 
@@ -252,15 +256,16 @@ def test_the_reference_does_not_see_the_trained_towers_features(tiny):
     settings, parts = Settings(tiny("internvl"), beta=0.1), [noise(60, 60), "What?"]
     learner = Learner(settings, Processor(settings.model), DEVICE)
     batch = [Sample(learner.policy.processor.prompt(parts), [40, 41, 2], 1 / 3, advantage=1.0)]
-    before = learner.reference_logp(batch)
+    before = learner.reference_logp(Batch(batch, DEVICE))
     train.grpo_update(learner, settings, batch, lr=0.01)
-    learner.encode([batch[0].prompt])
-    assert torch.equal(learner.reference_logp(batch), before)
+    with learner.sampler(for_update=True) as policy:
+        rollout(policy, [batch[0].prompt], 1)
+    assert torch.equal(learner.reference_logp(Batch(batch, DEVICE)), before)
 
 
 def test_adam_starts_afresh_after_the_warm_up(tiny):
     learner = Learner(Settings(tiny("qwen")), Processor(tiny("qwen")), DEVICE)
-    weight = learner.weights[0]
+    weight = learner.parameters[0]
     for gradient in (5.0, -1.0):  # Adam's first step is the rate, against the gradient's sign
         weight.data.zero_()
         weight.grad = torch.full_like(weight, gradient)
@@ -271,8 +276,9 @@ def test_adam_starts_afresh_after_the_warm_up(tiny):
 
 def test_encoding_keeps_only_block_inputs_and_attention(tiny):
     learner = Learner(Settings(tiny("smolvlm")), Processor(tiny("smolvlm"), 16384), torch.device("cpu"))
-    learner.encode([learner.policy.processor.prompt([noise(60, 60)])])
-    [output], runs = learner.encoded.values(), []
+    with learner.sampler(for_update=True) as policy:
+        rollout(policy, [policy.processor.prompt([noise(60, 60)])], 1)
+    [output], runs = learner.features.graphs.values(), []
     block = learner.policy.model.get_encoder("image").encoder.layers[0]
     block.mlp.fc1.register_forward_hook(lambda *_: runs.append("mlp"))
 
@@ -318,35 +324,43 @@ def test_zero_steps_export_the_warm_up_alone(run):
         Settings("m", steps=0)
 
 
-def test_compiled_decoding_has_no_graph_break_and_gives_the_same_samples(tiny):
-    from rollout import rollout
+def paper_shape(name):
+    return memory.measure(random_models.make_config(*random_models.PAPER[name]), 760, 2 * 6 * 504 * 504)
 
-    for family in FAMILIES:
-        policy = Learner(Settings(tiny(family)), Processor(tiny(family), 16384), DEVICE).policy
-        prompts = [policy.processor.prompt([noise(60, 60 + n), "What?" * n]) for n in (1, 9)]
-        with torch.compiler.set_stance("default", force_backend=None if family == "qwen" else "aot_eager"):
-            plain, compiled = (
-                sum(rollout(policy, prompts, [6, 2, 3, 6], 2, [0, 1], mode), []) for mode in (False, True)
-            )
-        assert [c.tokens for c in compiled] == [c.tokens for c in plain]  # fullgraph=True: a break would have raised
-        assert sum((c.logp for c in compiled), []) == approx(sum((c.logp for c in plain), []), abs=1e-4)
+
+ON_A_GPU = Settings("", dtype="bf16", recompute="on", token_budget=8192)
 
 
 def test_the_memory_check_names_what_would_fit():
-    shape = memory.measure(random_models.make_config(*random_models.PAPER["Qwen2.5-VL-7B"]), 760, 2 * 512 * 512)
-    settings = Settings("", dtype="bf16", recompute="on", token_budget=8192)
-    assert shape.weights == 8_292_166_656  # half the bytes in the index of its bf16 weights
-    assert "GB a rank" in memory.check(shape, settings, 8, "cuda", 40e9)  # the paper's hardware
-    with pytest.raises(ValueError, match=r"will not fit. These would fit: --lora-rank 16 .* GPUs") as error:
-        memory.check(shape, settings, 1, "cuda", 40e9)
+    shape, settings = paper_shape("Qwen2.5-VL-7B"), ON_A_GPU
+    assert shape.decoder.parameters + shape.tower.parameters == 8_292_166_656  # half the bytes in its weights' index
+    assert "GB a rank" in memory.fitted(shape, settings, 8, True, 40e9)[1]  # the paper's hardware
+    with pytest.raises(UserError, match=r"will not fit. These would fit: --lora-rank 16 .* GPUs") as error:
+        memory.fitted(shape, settings, 1, True, 40e9)
     assert "--freeze-vision" not in str(error.value)
-
-    with pytest.raises(ValueError, match="will not fit.*--batch-size 32"):  # validation sends 256 prompts at once
-        memory.check(shape, replace(settings, batch_size=64), 8, "cuda", 40e9)
-    with pytest.raises(ValueError, match="will not fit"):  # LoRA cannot be offered with these flags
-        memory.check(shape, replace(settings, beta=0.1, format_warmup=5), 1, "cuda", 40e9)
+    with pytest.raises(UserError, match="will not fit"):  # LoRA cannot be offered with these flags
+        memory.fitted(shape, replace(settings, beta=0.1, format_warmup=5), 1, True, 40e9)
     sft, with_beta = (replace(settings, method="sft", beta=beta) for beta in (0, 0.1))
-    assert memory.estimate(shape, sft, 8, "cuda", 64) == memory.estimate(shape, with_beta, 8, "cuda", 64)
+    assert memory.estimate(shape, sft, 8, True) == memory.estimate(shape, with_beta, 8, True)
+
+
+def test_what_does_not_change_the_result_is_cut_until_the_run_fits():
+    shape = paper_shape("Qwen2.5-VL-3B")
+    roomy, _ = memory.fitted(shape, ON_A_GPU, 1, True, 140e9)
+    one_card, line = memory.fitted(shape, ON_A_GPU, 1, True, 80e9)
+    assert roomy == ON_A_GPU and one_card.cuda_graphs and f"--token-budget {one_card.token_budget}" in line
+    assert memory.estimate(shape, one_card, 1, True) <= 80e9 < memory.estimate(shape, ON_A_GPU, 1, True)
+    tight, line = memory.fitted(shape, ON_A_GPU, 1, True, 70e9)
+    assert not tight.cuda_graphs and "eager decoding" in line
+
+    many = replace(ON_A_GPU, batch_size=64, cuda_graphs=False)  # validation would send 256 prompts at once
+    assert memory.fitted(paper_shape("Qwen2.5-VL-7B"), many, 8, True, 40e9)[0].val_batch_size < 256
+
+
+def test_memory_that_another_process_holds_is_not_free(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (30e9, 85e9))
+    monkeypatch.setattr(torch.cuda, "memory_reserved", lambda device: 1e9)
+    assert memory.available(torch.device("cuda")) == 31e9
 
 
 def test_every_flag_gets_through_torchrun():

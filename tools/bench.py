@@ -8,6 +8,7 @@ Both sides get the same parameters, processor, questions, precision, loss, rewar
 """
 
 import argparse
+import contextlib
 import itertools
 import json
 import multiprocessing
@@ -16,30 +17,33 @@ import random
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
+from statistics import mean
 from typing import Any
+from unittest import mock
 
 import torch
 from torch.nn.modules.module import register_module_forward_hook
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-import fsdp
-import memory
 import random_models
 import scenes
 import tasks
 import train
-from internals.data import read_data
-from internals.images import load_image
-from learner import Learner
-from policy import Processor
-from prepare import for_device
+from cr3 import clock, greedy, launch
+from cr3.data.dataset import read_data
+from cr3.data.images import load_image
+from cr3.model.prompts import Processor
+from cr3.training import memory
+from cr3.training.learner import Learner
+from cr3.training.prepare import for_device
+from cr3.training.settings import Settings
 from rollout import rollout
-from settings import Settings
 
 GROUP = 8
 Figures = dict[str, float]
@@ -52,6 +56,7 @@ class Workload:
     questions: int = 2  # one image and two images in turn
     shortest: int = 64  # completion lengths are spread evenly over this range
     longest: int = 64
+    tail: int = 0  # the length of one completion in fifty
     tied: bool = False  # the one-image groups tie
     bf16: bool = False
     trl_micro_batch: int = 4
@@ -60,10 +65,16 @@ class Workload:
     def completions(self) -> int:
         return self.questions * GROUP
 
-    def lengths(self) -> list[int]:
-        count = self.completions
+    @property
+    def limit(self) -> int:
+        return max(self.longest, self.tail)
+
+    def lengths(self, count: int = 0) -> list[int]:
+        count = count or self.completions
         span = self.longest - self.shortest
         spread = [self.shortest + span * n // (count - 1) for n in range(count)]
+        if self.tail:
+            spread[25::50] = [self.tail] * len(spread[25::50])
         return random.Random(0).sample(spread, count)
 
     def reward(self, row: int) -> float:
@@ -84,6 +95,7 @@ WORKLOADS = {
     "length-1024": Workload("small-qwen", shortest=1024, longest=1024),
     "gpu": Workload("Qwen2.5-VL-3B", questions=16, shortest=100, longest=300, bf16=True, trl_micro_batch=8),
 }
+WORKLOADS["gpu-tail"] = replace(WORKLOADS["gpu"], tail=1024)
 
 
 def make_model(name: str, folder: Path) -> str:
@@ -96,7 +108,8 @@ def make_model(name: str, folder: Path) -> str:
         return random_models.save_random(folder, "qwen", config)
     if name in random_models.PAPER:
         config = random_models.make_config(*random_models.PAPER[name])
-        return random_models.save_random(folder, "qwen", config, dtype=torch.bfloat16)
+        with torch.device(launch.choose_device()):  # a CPU would take a minute to draw the parameters
+            return random_models.save_random(folder, "qwen", config, dtype=torch.bfloat16)
     return name
 
 
@@ -135,53 +148,82 @@ def matmul_rate(device: torch.device, bf16: bool) -> float:
 # Our side.
 
 
-def run_ours(work: Workload, model: str, questions: list[tasks.Question], compile: bool) -> Figures:
-    """train.grpo_step itself. Only the lengths, the last tokens and the rewards are forced."""
-    force_train(work)
-    with fsdp.ranks() as device:
-        dtype = "bf16" if work.bf16 else "fp32"
-        settings = for_device(Settings(model, dtype=dtype, compile=compile), device)
-        learner = Learner(settings, Processor(model), device)
-        eager = replace(settings, compile=False)
-        flops = count_flops(lambda: time_step(work, learner, eager, questions))  # also the warm-up
-        if compile:
-            time_step(work, learner, settings, questions)
-        figures = time_step(work, learner, settings, questions)
+@dataclass(frozen=True)
+class Forced(Settings):
+    """Gives each step the workload's rewards."""
+
+    work: Any = None
+
+    @property
+    def own_reward(self) -> Any:
+        def rewards(texts: Sequence[Sequence[str]], _: object) -> list[list[dict[str, float]]]:
+            rows = itertools.count()
+            return [
+                [dict.fromkeys(("reward", "accuracy"), self.work.reward(next(rows))) for _ in each] for each in texts
+            ]
+
+        return rewards
+
+
+def make_learner(work: Workload, settings: Settings, device: torch.device) -> Learner:
+    """One whose completions stop only at their limits."""
+    learner = Learner(Forced(**vars(settings), work=work), Processor(settings.model), device)
+    learner.policy.stops = set()
+    placeholders = list(learner.policy.processor.placeholders)
+
+    def ban(_: object, __: object, logits: torch.Tensor) -> None:
+        if torch.is_inference_mode_enabled():
+            logits[..., placeholders] = -torch.inf
+
+    if not learner.is_fast:  # as for TRL: the stock forward would look for their images
+        learner.whole_copy.model.lm_head.register_forward_hook(ban)
+    return learner
+
+
+def run_ours(work: Workload, model: str, questions: list[tasks.Question], plain: bool) -> Figures:
+    """train.grpo_step itself. Only the lengths and the rewards are forced."""
+    with launch.ranks() as device:
+        settings = for_device(Settings(model, dtype="bf16" if work.bf16 else "fp32", plain=plain), device)
+        learner = make_learner(work, settings, device)
+        flops = count_flops(lambda: time_step(work, learner, questions))  # also the warm-up
+        figures = time_step(work, learner, questions)
         figures["peak_gb"] = memory.peak(device) / 1e9
-        rate = flops / figures["step_s"]
-        figures["matmul_share"] = rate / matmul_rate(device, work.bf16)
+        if not settings.cuda_graphs:  # a replay's layers are not counted
+            figures["matmul_share"] = flops / figures["step_s"] / matmul_rate(device, work.bf16)
         return figures
 
 
-def force_train(work: Workload) -> None:
-    """Replace train.rollout and train.reward, so that every step has the workload's lengths and rewards."""
-    indices = itertools.cycle(range(work.completions))
+def time_step(work: Workload, learner: Learner, questions: list[tasks.Question]) -> Figures:
+    settings = replace(learner.settings, max_new_tokens=work.lengths())  # type: ignore[arg-type]
+    seeds = [random.getrandbits(63) for _ in questions]
+    clock.take()
+    started = now()
+    metrics, groups = train.grpo_step(learner, settings, questions, seeds, 1e-6)
+    figures = {"step_s": now() - started, **clock.take()}
 
-    def forced_rollout(policy: Any, prompts: Any, _: int, *rest: Any) -> Any:
-        policy.stops = set()
-        groups = rollout(policy, prompts, work.lengths(), *rest)
-        for group in groups:  # the update would run equal completions once, which is less work than TRL is given
-            for number, completion in enumerate(group):
-                completion.tokens[-1] = 100 + number
+    completions = [tuple(completion.tokens) for group in groups for completion in group.completions]
+    assert len(set(completions)) == work.completions  # the update would run equal ones once, which is less work
+    assert mean(group.tied for group in groups) == (0.5 if work.tied else 0.0) and metrics["grad_norm"] > 0, metrics
+    return figures | {"length": mean(map(len, completions))}
+
+
+def forced_replies(lengths: Iterable[int], steps: list[int]) -> contextlib.AbstractContextManager[object]:
+    """Inside, greedy replies stop at these lengths, in the order asked. `steps` gets each rollout's decoding steps."""
+    waiting = iter(lengths)
+    begun: dict[tuple[int, ...], list[int]] = defaultdict(list)  # by the tokens so far: how many are still to come
+
+    def forced(policy: Any, prompts: Sequence[Any], limits: Any) -> Any:
+        ids = [tuple(prompt.ids.tolist()) for prompt in prompts]
+        wanted = [begun[each].pop(0) if begun[each] else next(waiting) for each in ids]
+        groups = rollout(policy, prompts, torch.tensor(wanted).clamp(max=torch.tensor(limits)).tolist())
+        for start, length, [completion] in zip(ids, wanted, groups, strict=True):
+            completion.stopped = len(completion.tokens) == length
+            if not completion.stopped:
+                begun[(*start, *completion.tokens)].append(length - len(completion.tokens))
+        steps.append(max((len(completion.tokens) for [completion] in groups), default=0))
         return groups
 
-    def forced_reward(*_: Any) -> dict[str, float]:
-        return {"reward": work.reward(next(indices))}
-
-    vars(train).update(rollout=forced_rollout, reward=forced_reward)
-
-
-def time_step(work: Workload, learner: Learner, settings: Settings, questions: list[tasks.Question]) -> Figures:
-    started = now()
-    seeds = [random.getrandbits(63) for _ in questions]
-    metrics, _ = train.grpo_step(learner, settings, questions, seeds, 1e-6)
-    tied_share = 0.5 if work.tied else 0.0
-    assert metrics["tied_groups"] == tied_share, metrics
-    assert metrics["grad_norm"] > 0, metrics
-    figures = {"step_s": now() - started}
-    for key in ("prefill_s", "decode_s", "update_s", "length"):
-        figures[key] = metrics[key]
-    return figures
+    return mock.patch.object(greedy, "rollout", forced)
 
 
 def count_flops(function: Callable[[], object]) -> int:
@@ -277,7 +319,7 @@ def trl_config(work: Workload, folder: str) -> Any:
         beta=0.0,
         loss_type="grpo",
         num_generations=GROUP,
-        max_completion_length=work.longest,
+        max_completion_length=work.limit,
         per_device_train_batch_size=work.trl_micro_batch,
         gradient_accumulation_steps=work.completions // work.trl_micro_batch,
         shuffle_dataset=False,
@@ -296,12 +338,12 @@ def trl_row(question: tasks.Question) -> dict[str, Any]:
     """The question as a row of TRL's data set."""
     content = []
     images = []
-    for part in question.content(think=True):
+    for part in question.content():
         if isinstance(part, str):
             content.append({"type": "text", "text": part})
         else:
             content.append({"type": "image"})
-            images.append(part)
+            images.append(load_image(part))
     message = {"role": "user", "content": content}
     return {"prompt": [message], "images": images}
 
@@ -314,13 +356,13 @@ def in_new_process(function: Callable[..., Any], *arguments: Any) -> Any:
         return pool.submit(function, *arguments).result()
 
 
-def run_sides(work: Workload, sides: Sequence[str], compile: bool) -> Iterator[tuple[str, Figures]]:
+def run_sides(work: Workload, sides: Sequence[str], plain: bool) -> Iterator[tuple[str, Figures]]:
     """Each side's figures, as soon as it has them."""
     with tempfile.TemporaryDirectory() as folder:
         model = in_new_process(make_model, work.model, Path(folder) / "model")
         questions = make_questions(work, Path(folder))
         if "cr3" in sides:
-            yield "cr3", in_new_process(run_ours, work, model, questions, compile)
+            yield "cr3", in_new_process(run_ours, work, model, questions, plain)
         if "trl" in sides:
             yield "trl", in_new_process(run_trl, work, model, questions, folder)
 
@@ -335,10 +377,7 @@ def count_launches(tiny: bool) -> Figures:
 
 
 def runnable_workloads() -> list[str]:
-    names = list(WORKLOADS)
-    if not torch.cuda.is_available():
-        names.remove("gpu")
-    return names
+    return [name for name in WORKLOADS if torch.cuda.is_available() or not name.startswith("gpu")]
 
 
 def workload_of(name: str, trl_micro_batch: int | None, tiny: bool) -> Workload:
@@ -346,7 +385,7 @@ def workload_of(name: str, trl_micro_batch: int | None, tiny: bool) -> Workload:
     if trl_micro_batch:
         work = replace(work, trl_micro_batch=trl_micro_batch)
     if tiny:
-        work = replace(work, model="tiny", questions=2, shortest=2, longest=6)
+        work = replace(work, model="tiny", questions=2, shortest=3, longest=6, tail=0)
     return work
 
 
@@ -368,10 +407,10 @@ def parse() -> argparse.Namespace:
     add("--json", type=Path, help="also write the figures here")
     add("--trl-micro-batch", type=int, choices=(1, 2, 4, 8, 16), help="default: the workload's own")
     add("--only", choices=("cr3", "trl"), help="run one side (default: both)")
-    add("--compile", action="store_true", help="give our side --compile: on a GPU, CUDA graphs (default: off)")
+    add("--plain", action="store_true", help="time the plain policy, and not the fast one (default: off)")
     add("--tiny", action="store_true", help="a tiny model, to check that the command works (default: off)")
     args = parser.parse_args()
-    needs_gpu = "gpu" in (args.workload or []) and not args.tiny
+    needs_gpu = any(name.startswith("gpu") for name in args.workload or []) and not args.tiny
     if needs_gpu and not torch.cuda.is_available():
         parser.error("the gpu workload needs a GPU; add --tiny to try the command here")
     return args
@@ -395,7 +434,7 @@ def main() -> None:
             continue
         work = workload_of(name, args.trl_micro_batch, args.tiny)
         by_side = results.setdefault(name, {})
-        for side, figures in run_sides(work, sides, args.compile):
+        for side, figures in run_sides(work, sides, args.plain):
             by_side[side] = figures
             save()
             print_figures(name, side, figures)

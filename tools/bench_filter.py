@@ -18,11 +18,12 @@ import torch
 from bench import in_new_process
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
-import benchmarks
 import filter_data
-import memory
-from filter_data import IMAGE_THRESHOLD, TEXT_THRESHOLD, Record
-from internals.images import load_image
+from cr3.data.images import load_image
+from cr3.data.records import Record
+from cr3.evaluation import benchmarks
+from cr3.training import memory
+from filter_data import IMAGE_THRESHOLD, TEXT_THRESHOLD
 
 
 def mmvp_rows(folder: Path) -> list[dict[str, str]]:

@@ -4,14 +4,18 @@
     torchrun --nproc-per-node 8 tools/check_gpu.py      # each GPU gets the work of one
     python tools/check_gpu.py --tiny                    # a tiny model, anywhere: checks only that the command works
 
-It holds tiny models of each family to the stock forward (parity.py). Then a random Qwen2.5-VL-3B validates, takes two
-steps, saves, and resumes with CUDA graphs. Stock generate() and TRL, if it is installed, get the same work on one GPU.
+It holds tiny models of each family to the plain policy (parity.py). Then a random Qwen2.5-VL-3B, with train.py's
+default flags, takes steps whose completions have a tail to 1,024 tokens, validates and saves. The plain policy
+resumes from that. TRL, if it is installed, gets the same work on one GPU.
 Each part has a process of its own, so one that fails or runs out of memory does not end the others.
 """
 
 import argparse
+import contextlib
 import importlib.metadata
 import importlib.util
+import itertools
+import math
 import os
 import shutil
 import sys
@@ -27,20 +31,21 @@ import transformers
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 import bench
-import checkpoint
-import fsdp
-import memory
 import parity
-import prepare
 import train
-from internals import disk
-from learner import Learner
-from policy import Processor
-from settings import Settings
+from cr3 import fsdp, launch
+from cr3.errors import UserError, first_line, reported
+from cr3.model import checkpoint_files
+from cr3.model.prompts import Processor
+from cr3.training import checkpoint, disk, memory, prepare
+from cr3.training.learner import Learner
+from cr3.training.settings import Settings
 from tasks import Question
 
 DISK_BYTES = 55_000_000_000  # the 3B in bf16, and one checkpoint of it
-VALIDATION_TOKENS = 32
+VAL_REPEATS = 24  # of a step's questions
+PAPER_STEPS = 1119  # one pass over 17,900 triplets
+PAPER_VAL_QUESTIONS = 3000
 GOALS = "a step 4 times as fast as TRL's, and 10,000 decoded tokens a second on an H100"
 
 Figures = dict[str, Any]
@@ -56,6 +61,7 @@ class Job:
     model: str
     questions: list[Question]
     machine: str
+    ranks: int
 
 
 # The parts that every rank takes part in
@@ -63,73 +69,93 @@ class Job:
 
 def set_up(work: bench.Workload, folder: Path, tiny: bool) -> Job:
     """The first rank's files serve all ranks."""
-    with fsdp.ranks() as device:
+    with launch.ranks() as device:
         if device.type == "cpu" and not tiny:
-            raise OSError("there is no GPU here: add --tiny to try the command")
+            raise UserError("there is no GPU here: add --tiny to try the command")
         name = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
-        machine = f"{fsdp.world_size()} x {name}, {memory.available(device) / 1e9:.0f} GB each"
+        machine = f"{fsdp.world_size()} x {name}, {memory.available(device) / 1e9:.0f} GB free on each"
 
         def write_files() -> Job:
             free = shutil.disk_usage(folder).free
             if free < DISK_BYTES and not tiny:
-                raise OSError(
+                raise UserError(
                     f"this needs {disk.amount(DISK_BYTES)} of disk space, and {folder.parent} has {disk.amount(free)} "
                     "free: give another folder as --scratch"
                 )
             model = bench.make_model(work.model, folder / "model")
-            return Job(work, folder, model, bench.make_questions(work, folder), machine)
+            return Job(work, folder, model, bench.make_questions(work, folder), machine, fsdp.world_size())
 
         return fsdp.on_first_rank(write_files)
 
 
 def check_parity(job: Job, families: list[str]) -> list[Line]:
-    with fsdp.ranks() as device:
+    with launch.ranks() as device:
         return [line for family in families for line in parity.check(family, job.folder / family, device)]
 
 
 def train_and_save(job: Job) -> Figures:
-    with fsdp.ranks() as device:
-        learner = make_learner(job, device, cuda_graphs=False)
-        val_s = time_validation(job, learner)
-        figures = two_steps(job, learner)
+    with launch.ranks() as device:
+        learner, estimate = make_learner(job, device, plain=False)
+        figures = steps(job, learner, count=3) | {"val_s": time_validation(job, learner)}
+        figures |= {"peak_gb": peak_gb(device), "estimate_gb": estimate / 1e9}
+        figures["graphs"] = bool(learner.graphs and learner.graphs.recordings)
         started = bench.now()
-        progress = {"step": 2, "sums": fsdp.gather(sums(learner))}
-        checkpoint.save(job.folder / "checkpoints", learner.state(), progress, keep=1)
-        return figures | {"val_s": val_s, "save_s": bench.now() - started}
+        checkpoint.save(job.folder / "checkpoints", learner.state(), {"step": 2, "sums": fsdp.gather(sums(learner))})
+        return figures | {"save_s": bench.now() - started}
 
 
-def resume_with_graphs(job: Job) -> Figures:
-    with fsdp.ranks() as device:
-        learner = make_learner(job, device, cuda_graphs=True)
+def resume_plainly(job: Job) -> Figures:
+    with launch.ranks() as device:
+        learner, estimate = make_learner(job, device, plain=True)
         started = bench.now()
-        progress = checkpoint.load(job.folder / "checkpoints/step-2", learner.state())
+        progress = checkpoint_files.load(job.folder / "checkpoints/step-2", learner.state())
         load_s = bench.now() - started
         if fsdp.gather(sums(learner)) != progress["sums"]:
             raise RuntimeError("the parameters or Adam's state differ from those that were saved")
-        return two_steps(job, learner) | {"load_s": load_s}
+        figures = steps(job, learner, count=1)
+        return figures | {"load_s": load_s, "peak_gb": peak_gb(device), "estimate_gb": estimate / 1e9}
 
 
-def make_learner(job: Job, device: torch.device, cuda_graphs: bool) -> Learner:
+def make_learner(job: Job, device: torch.device, plain: bool) -> tuple[Learner, float]:
+    """As train.py would make it, and the bytes that it is estimated to need."""
     batch_size = job.work.questions * fsdp.world_size()
-    settings = Settings(job.model, dtype="bf16", batch_size=batch_size, max_new_tokens=job.work.longest)
-    settings = prepare.for_device(replace(settings, cuda_graphs=cuda_graphs), device)
-    return Learner(settings, Processor(job.model), device)
+    settings = Settings(job.model, dtype="bf16", batch_size=batch_size, max_new_tokens=job.work.limit, plain=plain)
+    shape = prepare.shape_of(job.questions, Processor(job.model), settings)
+    settings = prepare.fit_in_memory(shape, prepare.for_device(settings, device), device, PAPER_VAL_QUESTIONS)
+    estimate = memory.estimate(shape, settings, fsdp.world_size(), device.type != "cpu")
+    return bench.make_learner(job.work, settings, device), estimate
+
+
+def steps(job: Job, learner: Learner, count: int) -> Figures:
+    """The last one's figures. The others warm up, and record the graphs."""
+    return [bench.time_step(job.work, learner, job.questions) for _ in range(count)][-1]
 
 
 def time_validation(job: Job, learner: Learner) -> float:
-    settings = replace(learner.settings, max_new_tokens=min(VALIDATION_TOKENS, job.work.longest))
-    return train.validate(learner, settings, job.questions, stopping=lambda: False)["val_s"]
+    """With lengths like a step's. Each question has its own words, but they share a step's images."""
+    asked = job.questions * VAL_REPEATS * fsdp.world_size()
+    questions = [replace(question, parts=(*question.parts, f" {n}")) for n, question in enumerate(asked)]
+    started = bench.now()
+    with bench.forced_replies(itertools.cycle(job.work.lengths(len(questions))), []):
+        train.validate(learner, learner.settings, questions)
+    return bench.now() - started
 
 
-def two_steps(job: Job, learner: Learner) -> Figures:
-    """The second one's figures, since the first warms up."""
-    bench.force_train(job.work)
-    for _ in range(2):
-        figures = bench.time_step(job.work, learner, learner.settings, job.questions)
-    device = learner.policy.device
-    shape = replace(prepare.shape_of(job.questions, learner.policy.processor), val_questions=len(job.questions))
-    estimate = memory.estimate(shape, learner.settings, fsdp.world_size(), device.type, job.work.longest)
-    return figures | {"peak_gb": max(fsdp.gather(memory.peak(device))) / 1e9, "estimate_gb": estimate / 1e9}
+def peak_gb(device: torch.device) -> float:
+    return max(fsdp.gather(memory.peak(device))) / 1e9
+
+
+def paper_hours(job: Job, figures: Figures) -> str:
+    """Computed from the times above. On several ranks it is an upper bound: each did the work of a whole step."""
+    validations = math.ceil(PAPER_STEPS / Settings.eval_every) + 1
+    a_validation = figures["val_s"] * PAPER_VAL_QUESTIONS / (len(job.questions) * VAL_REPEATS * job.ranks)
+    seconds = {
+        f"{PAPER_STEPS:,} steps": PAPER_STEPS * figures["step_s"],
+        "validation": validations * a_validation,
+        "saving": math.ceil(PAPER_STEPS / Settings.save_every) * figures["save_s"],
+    }
+    parts = ", ".join(f"{name} {value / 3600:.2f}" for name, value in seconds.items())
+    return f"{'at most ' * (job.ranks > 1)}{sum(seconds.values()) / 3600:.1f} ({parts})"
 
 
 def sums(learner: Learner) -> list[float]:
@@ -138,23 +164,7 @@ def sums(learner: Learner) -> list[float]:
     return torch.stack([shard.sum().float() for shard in shards]).tolist()
 
 
-# The baselines, on one GPU
-
-
-def run_generate(job: Job) -> Figures:
-    """The same completions from the stock model in bf16. The second call is timed."""
-    with fsdp.ranks() as device:
-        stock = transformers.AutoModelForImageTextToText.from_pretrained(job.model, dtype=torch.bfloat16).to(device)
-        processor = Processor(job.model).stock
-        rows = [bench.trl_row(question) for question in job.questions for _ in range(bench.GROUP)]
-        texts = [processor.apply_chat_template(row["prompt"], add_generation_prompt=True) for row in rows]
-        images = [row["images"] for row in rows]
-        inputs = processor(text=texts, images=images, padding=True, padding_side="left", return_tensors="pt").to(device)
-        marks: bench.Marks = {}
-        bench.force_generate(stock, job.work, processor.tokenizer.eos_token_id, marks)
-        for length in (2, job.work.longest):
-            stock.generate(**inputs, max_new_tokens=length, do_sample=True, top_k=0)
-    return {"prefill_s": marks["prefilled"] - marks["generating"], "decode_s": marks["generated"] - marks["prefilled"]}
+# The baseline, on one GPU
 
 
 def run_trl(job: Job) -> Figures:
@@ -183,7 +193,7 @@ class Table:
             return bench.in_new_process(quietly, part, *arguments)
         except Exception as error:
             traceback.print_exception(error)
-            self.lines.append((title, f"{parity.FAILED}: {type(error).__name__}: {disk.describe(error)}"))
+            self.lines.append((title, f"{parity.FAILED}: {type(error).__name__}: {first_line(error)}"))
             return None
 
     def time(self, title: str, part: Callable[[Job], Figures], job: Job) -> Figures:
@@ -210,13 +220,15 @@ class Table:
 
 def quietly(part: Callable[..., Any], *arguments: Any) -> Any:
     transformers.logging.disable_progress_bar()
-    return part(*arguments)
+    with contextlib.redirect_stdout(sys.stderr):
+        return part(*arguments)
 
 
 def describe(job: Job) -> list[Line]:
     work = job.work
     installed = [name for name in ("torch", "transformers", "trl") if importlib.util.find_spec(name)]
     completions = f"{work.questions} questions x {bench.GROUP} completions of {work.shortest} to {work.longest} tokens"
+    completions += f", and one in fifty of {work.tail}" * bool(work.tail)
     return [
         ("machine", job.machine),
         ("versions", ", ".join(f"{name} {importlib.metadata.version(name)}" for name in installed)),
@@ -227,7 +239,6 @@ def describe(job: Job) -> list[Line]:
 
 def compare(table: Table, job: Job, ours: dict[str, Figures]) -> None:
     leave_torchrun()
-    table.time("generate()", run_generate, job)
     if not importlib.util.find_spec("trl"):
         table.lines.append(("TRL", "not installed"))
         return
@@ -238,6 +249,7 @@ def compare(table: Table, job: Job, ours: dict[str, Figures]) -> None:
             table.lines.append((f"{title}: a step beside TRL's", f"{speed:.1f}x as fast"))
 
 
+@reported()
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--tiny", action="store_true", help="a tiny model, to check that the command works")
@@ -245,22 +257,20 @@ def main() -> None:
     args = parser.parse_args()
     if args.scratch and not args.scratch.is_dir():
         parser.error(f"--scratch {args.scratch} is not a folder")
-    work = bench.workload_of("gpu", None, args.tiny)
+    work = bench.workload_of("gpu-tail", None, args.tiny)
     is_first_rank = os.environ.get("RANK", "0") == "0"
 
     with tempfile.TemporaryDirectory(prefix="cr3-check-", dir=args.scratch) as folder:
-        try:
-            job = bench.in_new_process(quietly, set_up, work, Path(folder), args.tiny)
-        except OSError as error:
-            sys.exit(f"error: {error}")
+        job = bench.in_new_process(quietly, set_up, work, Path(folder), args.tiny)
         table = Table(work)
         table.lines += describe(job)
         families = ["qwen"] if args.tiny else parity.FAMILIES
         table.lines += table.attempt("parity", check_parity, job, families) or []
         ours = {"cr3": table.time("cr3", train_and_save, job)}
         if ours["cr3"]:
-            title = "cr3, resumed with --cuda-graphs"
-            ours[title] = table.time(title, resume_with_graphs, job)
+            table.lines.append(("cr3: CUDA graphs", "replayed" if ours["cr3"]["graphs"] else "not used"))
+            table.lines.append(("cr3: hours for the paper's run, computed", paper_hours(job, ours["cr3"])))
+            ours["cr3 --plain, resumed"] = table.time("cr3 --plain, resumed", resume_plainly, job)
         if not is_first_rank:  # torchrun would stop the first one if this failed
             return
         compare(table, job, ours)

@@ -17,10 +17,12 @@ from pathlib import Path
 import numpy as np
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
-from internals import folders
-from internals.benchmark_cells import tidy
-from internals.coco_files import Photo, read_photos
-from internals.sugarcrepe_files import category_files, read_rows
+from coco_files import Photo, read_photos
+from cr3 import folders
+from cr3.errors import UserError, reported
+from cr3.evaluation.benchmark_cells import tidy
+from cr3.evaluation.sugarcrepe_files import category_files, read_rows
+from cr3.folders import user_path
 
 CANDIDATES = 10  # the neighbours among which a held-out photo's partner is sought
 CHUNK = 256  # photos whose similarities exist at one time
@@ -137,7 +139,7 @@ def make_files(args: argparse.Namespace) -> dict[str, str]:
         if rows:
             files[name] = "".join(json.dumps(row) + "\n" for row in rows)
     if not files:
-        raise ValueError(f"no two photos of {args.folder} have a kind of object in common: give more photos")
+        raise UserError(f"no two photos of {args.folder} have a kind of object in common: give more photos")
     return files | held_out_sugarcrepe(args.folder, sides["test.jsonl"], args.out)
 
 
@@ -150,11 +152,12 @@ def write_files(files: dict[str, str], out: Path) -> None:
             folder.write(name, text)
 
 
+@reported()
 def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     add = parser.add_argument
-    add("folder", type=Path, metavar="DIR", help="COCO's photos and annotations")
-    add("--out", type=Path, default=Path("data/coco"), help="the folder for the triplets (default: data/coco)")
+    add("folder", type=user_path, metavar="DIR", help="COCO's photos and annotations")
+    add("--out", type=user_path, default=Path("data/coco"), help="the folder for the triplets (default: data/coco)")
     add("--val", type=float, default=0.1, help="the share of the photos for validation (default: 0.1)")
     add("--test", type=float, default=0.25, help="and for testing (default: 0.25)")
     add(
@@ -167,12 +170,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         parser.error("--val and --test are shares that sum to at most 1, and --neighbours is at least 1")
     if args.val_pairs is not None and args.val_pairs < 1:
         parser.error("--val-pairs is at least 1: for no validation, give --val 0")
-    args.folder = args.folder.expanduser()
-    args.out = args.out.expanduser()
-    try:
-        write_files(make_files(args), args.out)
-    except (ValueError, OSError) as error:
-        sys.exit(f"error: {error}")
+    write_files(make_files(args), args.out)
     print(f"The triplets are in {args.out}")
 
 

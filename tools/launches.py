@@ -17,16 +17,19 @@ from PIL import Image
 
 ROOT = Path(__file__).resolve().parents[1]
 sys.path[:0] = [str(ROOT), str(ROOT / "tests")]
-import stand_in
-
-import fsdp
-import prepare
+import bench
 import random_models
+import stand_in
 import train
-from learner import Learner, Sample
-from policy import Processor, Prompt
+from cr3 import launch
+from cr3.fast.packing import parts_of
+from cr3.model.prompts import Processor, Prompt
+from cr3.training import prepare
+from cr3.training.batches import Sample
+from cr3.training.learner import Learner
+from cr3.training.settings import Settings
 from rollout import rollout
-from settings import Settings
+from tasks import Question
 
 QUESTIONS = 16
 GROUP = 8
@@ -39,7 +42,7 @@ def count(layers: int = 36, blocks: int = 32, baseline: bool = True) -> dict[str
     os.environ["CUDA_VISIBLE_DEVICES"] = ""  # PyTorch takes only one kind of accelerator
     transformers.logging.disable_progress_bar()
     stand_in.install()
-    with tempfile.TemporaryDirectory() as folder, fsdp.ranks() as device:
+    with tempfile.TemporaryDirectory() as folder, launch.ranks() as device:
         model = save_thin_qwen(Path(folder), layers, blocks)
 
         processor = Processor(model)
@@ -47,18 +50,19 @@ def count(layers: int = 36, blocks: int = 32, baseline: bool = True) -> dict[str
         def learner(**flags: Any) -> Learner:
             return Learner(prepare.for_device(Settings(model, **flags), device), processor, device)
 
-        default = learner()
+        default = learner(cuda_graphs=False)
         prompts = [processor.prompt(question(n, side=56)) for n in range(QUESTIONS)]
         counts = {
             "token_eager": token_launches(default, prompts),
-            "token_lora": token_launches(learner(lora_rank=16), prompts),
-            "token": token_launches(learner(cuda_graphs=True), prompts),
+            "token_lora": token_launches(learner(lora_rank=16, cuda_graphs=False), prompts),
+            "token": token_launches(learner(), prompts),
             "tower": tower_launches(learner(freeze_vision=True)),
             "update": update_launches(learner(recompute="off"), prompts),
             "update_syncs": update_waits(default),
         }
         if baseline:
             counts["token_generate"] = generate_launches(model, device)
+            counts["straggler_share"] = straggler_share(random_models.save_tiny(Path(folder) / "tiny", "qwen"))
         return counts
 
 
@@ -97,6 +101,18 @@ def token_launches(learner: Learner, prompts: Sequence[Prompt]) -> float:
         return per_token(sample, TOKENS)
 
 
+def straggler_share(model: str) -> float:
+    """A validation's decoding steps, as a share of those of batches that each wait for their longest reply."""
+    lengths = bench.Workload(model, shortest=100, longest=100, tail=1024).lengths(1024)
+    learner = Learner(Settings(model), Processor(model), torch.device("cpu"))
+    learner.policy.stops = set()
+    steps: list[int] = []
+    with bench.forced_replies(lengths, steps):
+        train.validate(learner, learner.settings, [Question("", "", (f"{n:04}?",), "A") for n in range(1024)])
+    size = learner.settings.questions_a_validation_batch
+    return sum(steps) / sum(max(lengths[start : start + size]) for start in range(0, len(lengths), size))
+
+
 def generate_launches(folder: str, device: torch.device) -> float:
     model = transformers.AutoModelForImageTextToText.from_pretrained(folder).to(device)
     processor = Processor(folder).stock
@@ -118,8 +134,8 @@ def generate_launches(folder: str, device: torch.device) -> float:
 def tower_launches(learner: Learner) -> int:
     """For 21 pictures of 504 px, which fill a micro-batch."""
     images = [Image.new("RGB", (504, 504), (number, 0, 0)) for number in range(21)]
-    pictures = [learner.policy.processor.picture(image) for image in images]
-    return launches(lambda: learner.policy.features_of(pictures))
+    pictures = parts_of(learner.policy.processor.prompt(images), learner.policy.model.config).pictures
+    return launches(lambda: learner.features.of(pictures, learner.policy))
 
 
 def samples(prompts: Sequence[Prompt], lengths: Sequence[int]) -> list[Sample]:
@@ -134,7 +150,7 @@ def samples(prompts: Sequence[Prompt], lengths: Sequence[int]) -> list[Sample]:
 def update_launches(learner: Learner, prompts: Sequence[Prompt]) -> int:
     """One forward and backward pass."""
     [batch] = learner.micro_batches(samples(prompts, [12] * GROUP))
-    return launches(lambda: learner.backward(learner.logp(batch).sum()))
+    return launches(lambda: learner.logp(batch).sum().backward())
 
 
 def update_waits(learner: Learner) -> int:
@@ -142,11 +158,11 @@ def update_waits(learner: Learner) -> int:
     prompts = [learner.policy.processor.prompt(question(number, side=504)) for number in range(2)]
     [batch] = learner.micro_batches(samples(prompts, [12, 40, 100]))
     with stand_in.measure() as used:
-        train.grpo_update(learner, learner.settings, batch, lr=1e-6)
+        train.grpo_update(learner, learner.settings, batch.samples, lr=1e-6)
     return used.waits.total()
 
 
 def print_counts(counts: dict[str, float]) -> None:
     for name, value in counts.items():
         limit = f"  (at most {LIMITS[name]:,})" if name in LIMITS else ""
-        print(f"{name:16}{value:>8,.0f}{limit}")
+        print(f"{name:16}{round(value, 2 if value < 1 else None):>8,}{limit}")

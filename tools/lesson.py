@@ -20,10 +20,13 @@ from PIL import Image, ImageDraw
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 import scenes
-from internals import folders, publishing
+from cr3 import folders, publishing
+from cr3.errors import reported
+from cr3.folders import user_path
+from cr3.training import settings
 
 if TYPE_CHECKING:  # --help does not wait for torch
-    from learner import Group
+    from rollout import Group
 
 SIZE = 140  # pixels a side, which are 25 image tokens
 DRAWINGS = {"questions.jsonl": 128, "held-out.jsonl": 32}
@@ -102,8 +105,8 @@ def describe(step: int, group: "Group") -> str:
         f"\nStep {step}: {question.text} The right answer is {question.answer}.",
         "  reward  advantage  completion",
     ]
-    for text, score, advantage in zip(group.texts, group.scores, group.advantages, strict=True):
-        lines.append(f"  {score['reward']:6.1f}  {advantage:+9.2f}  {text!a}")
+    for completion, score, advantage in zip(group.completions, group.scores, group.advantages, strict=True):
+        lines.append(f"  {score['reward']:6.1f}  {advantage:+9.2f}  {completion.text!a}")
     return "\n".join(lines) + "\n"
 
 
@@ -113,19 +116,13 @@ def train_and_show(flags: Sequence[str]) -> None:
 
     import train
 
-    train_step = train.train_step
+    given = settings.parse(flags)
 
-    def shown_step(learner: Any, settings: Any, step: int, *rest: Any) -> Any:
-        metrics, groups = train_step(learner, settings, step, *rest)
-        if groups and train.validation_is_due(settings, step - 1):
-            tqdm.write(describe(step, min(groups, key=lambda group: group.tied)))
-        return metrics, groups
+    def show(metrics: dict[str, Any], groups: list["Group"]) -> None:
+        if groups and (metrics["step"] - 1 - given.format_warmup) % given.eval_every == 0:
+            tqdm.write(describe(metrics["step"], min(groups, key=lambda group: group.tied)))
 
-    vars(train)["train_step"] = shown_step
-    try:
-        train.main(flags)
-    finally:
-        vars(train)["train_step"] = train_step
+    train.main(flags, on_step=show)
 
 
 def give_lesson(out: Path, flags: Sequence[str]) -> None:
@@ -140,12 +137,13 @@ def give_lesson(out: Path, flags: Sequence[str]) -> None:
     train_and_show([*paths, "--instruction", INSTRUCTION, *RECIPE.split(), *flags])
 
 
+@reported()
 def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter, allow_abbrev=False
     )
     parser.add_argument("--seed", type=int, default=0, help="for the order of the questions, and sampling (default: 0)")
-    parser.add_argument("--out", type=Path, default=Path("runs/lesson"), help="the run folder (default: runs/lesson)")
+    parser.add_argument("--out", type=user_path, default="runs/lesson", help="the run folder (default: runs/lesson)")
     args, train_flags = parser.parse_known_args(argv)
 
     import transformers
@@ -153,13 +151,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     import report
 
     transformers.logging.disable_progress_bar()
-    out = args.out.expanduser()
-    try:
-        with folders.claim(out / "lesson", "lesson"):
-            give_lesson(out, ["--seed", str(args.seed), *train_flags])
-    except OSError as error:
-        sys.exit(f"error: {error}")
-    report.main([str(out)])
+    with folders.claim(args.out / "lesson", "lesson"):
+        give_lesson(args.out, ["--seed", str(args.seed), *train_flags])
+    report.main([str(args.out)])
 
 
 if __name__ == "__main__":

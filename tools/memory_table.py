@@ -8,8 +8,8 @@ from typing import Any
 from random_models import PAPER, make_config
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
-import memory
-from settings import Settings
+from cr3.training import memory
+from cr3.training.settings import Settings
 
 CASES: dict[str, tuple[int, dict[str, Any]]] = {  # ranks, and changes to the settings
     "8 GPUs": (8, {}),
@@ -25,7 +25,9 @@ def shape_of(name: str) -> memory.Shape:
     config = make_config(family, text, tower, tied)
     side = 504 if family == "qwen" else 448
     image_tokens = (side // 28) ** 2
-    return memory.measure(config, prompt_tokens=2 * image_tokens + 110, prompt_pixels=2 * side**2)
+    return memory.measure(
+        config, prompt_tokens=2 * image_tokens + 110, prompt_numbers=2 * side**2 * (6 if family == "qwen" else 3)
+    )
 
 
 def print_row(cells: list[str]) -> None:
@@ -42,7 +44,7 @@ def main() -> None:
         cells = [name]
         for ranks, changes in CASES.values():
             changed = replace(settings, **changes)
-            need = memory.estimate(shape, changed, ranks, "cuda", completion_tokens=1024)
+            need = memory.estimate(shape, changed, ranks, on_gpu=True)
             cells.append(f"{need / 1e9:.0f}")
         print_row(cells)
 

@@ -8,20 +8,21 @@ Runs that differ only in --seed are shown as their mean and standard deviation.
 
 import argparse
 import json
-import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
-from internals import folders
-from internals.reporting import curves, seeds
-from internals.reporting.charts import SHARES, embed, new_figure, time_chart, training_chart, validation_chart  # noqa: F401
-from internals.reporting.curves import CURVES, PHASES, Curve  # noqa: F401
-from internals.reporting.files import Record
-from internals.reporting.markup import STYLE, document, image_tag, shortened, table, text, thumbnail  # noqa: F401
-from internals.reporting.runs import Run, read_run
-from internals.reporting.seeds import Experiment
+from cr3 import folders
+from cr3.data.records import Record
+from cr3.errors import reported
+from cr3.folders import user_path
+from cr3.report import curves, seeds
+from cr3.report.charts import time_chart, training_chart, validation_chart
+from cr3.report.curves import Curve
+from cr3.report.markup import document, shortened, table, text, thumbnail
+from cr3.report.runs import Run, read_run
+from cr3.report.seeds import Experiment
 
 
 def page(runs: Sequence[Run]) -> str:
@@ -183,21 +184,15 @@ def read_runs(folders: Sequence[Path]) -> list[Run]:
     return runs
 
 
-def user_path(typed: str) -> Path:
-    return Path(os.path.expanduser(typed))
-
-
+@reported()
 def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("runs", type=user_path, nargs="+", metavar="RUN", help="a run folder; several are overlaid")
     parser.add_argument("--out", type=user_path, help="the page (default: report.html in the first run's folder)")
     args = parser.parse_args(argv)
     out = args.out or args.runs[0] / "report.html"
-    try:
-        folders.Folder(out.parent, "report").check([out.name])
-        folders.write(out, page(read_runs(args.runs)).encode("utf-8", "replace"), "report")
-    except (ValueError, OSError) as error:
-        sys.exit(f"error: {error}")
+    folders.Folder(out.parent, "report").check([out.name])
+    folders.write(out, page(read_runs(args.runs)).encode("utf-8", "replace"), "report")
     print(f"The report is in {out}")
 
 

@@ -7,7 +7,6 @@ Runs train.py on the benchmark's scaled-down Qwen, with a reward that never ties
 
 import contextlib
 import io
-import itertools
 import json
 import random
 import sys
@@ -23,6 +22,7 @@ from bench import in_new_process, make_model
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 import train
+from cr3.data.records import read_objects
 
 BASE = "--steps 3 --batch-size 2 --max-new-tokens 32 --max-pixels 50176 --val-size 0 --overwrite"
 CASES = {  # rows of data, and more flags
@@ -50,21 +50,17 @@ def write_data(folder: Path, count: int) -> Path:
     return file
 
 
+def never_ties(completion: str, row: dict[str, Any]) -> dict[str, float]:
+    return {"reward": random.random()}
+
+
 def run(flags: str, out: Path) -> tuple[float, list[dict[str, Any]]]:
     """The seconds that train.py takes, and each step's metrics."""
-    rewards = itertools.cycle([0.0, 1.0])
-
-    def forced_reward(*_: Any) -> dict[str, float]:
-        reward = next(rewards)
-        return {"reward": reward, "accuracy": reward}
-
     started = time.perf_counter()
-    vars(train)["reward"] = forced_reward
     with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
-        train.main([*flags.split(), "--out", str(out)])
+        train.main([*flags.split(), "--out", str(out), f"--reward={__file__}:never_ties"])
     seconds = time.perf_counter() - started
-    lines = (out / "metrics.jsonl").read_text().splitlines()
-    return seconds, [json.loads(line) for line in lines]
+    return seconds, read_objects(out / "metrics.jsonl")
 
 
 def describe(seconds: float, steps: list[dict[str, Any]]) -> str:

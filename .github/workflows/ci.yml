@@ -11,8 +11,6 @@ jobs:
     timeout-minutes: 30
     steps:
       - uses: actions/checkout@v4
-        with:
-          fetch-depth: 0 # the tests compare runs with the release's
       - uses: actions/setup-python@v5
         with:
           python-version: "3.11"

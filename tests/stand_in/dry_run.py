@@ -17,18 +17,18 @@ import transformers
 from PIL import Image
 
 import helpers
-import learner
-import memory
 import mixer
-import policy
-import prepare
 import random_models
 import rewards
 import rollout
-import settings
 import stand_in
 import tasks
 import train
+from cr3.fast.gpu import graphs
+from cr3.fast.network import Network
+from cr3.fast.policy import FastPolicy
+from cr3.model.prompts import Processor
+from cr3.training import learner, memory, prepare, settings
 from stand_in import device
 from stand_in.device import map_tensors, tensors_in
 
@@ -44,6 +44,7 @@ def dry_run(model, flags=(), ranks=1, length=0, phases=("validation", "step"), m
     `length` tokens on average, or with 0 only at --max-new-tokens. `micro_batches` keeps only the longest so many.
     """
     gpu = stand_in.install()
+    graphs.differs = lambda *_: False
     device.compute = Shapes(device.compute)
     join_absent_ranks(ranks)
     sample_at_random(length)
@@ -58,15 +59,16 @@ def dry_run(model, flags=(), ranks=1, length=0, phases=("validation", "step"), m
         options = prepare.for_device(settings.parse(["--model", folder, "--steps", "10", *flags]), gpu)
         rows = write_triplets(Path(folder), max(8, options.batch_size * options.group_size // 2))
         used = {}
-        processor = policy.Processor(folder, options.max_pixels)
-        shape = prepare.shape_of(tasks.all_questions(rows), processor)
-        estimate = memory.estimate(shape, options, ranks, gpu.type, options.max_new_tokens) - memory.RUNTIME[gpu.type]
+        processor = Processor(folder, options.max_pixels)
+        shape = prepare.shape_of(tasks.all_questions(rows), processor, options)
+        options = prepare.fit_in_memory(shape, options, gpu, val_count=0)
+        estimate = memory.estimate(shape, options, ranks, on_gpu=True) - memory.RUNTIME
         with stand_in.measure() as used["start"]:
             trained = train.Learner(options, processor, gpu)
         if "validation" in phases:  # one batch of the longest kind of question
             questions = [question for question in tasks.all_questions(rows) if len(question.images) == 2]
             with stand_in.measure() as used["validation"]:
-                train.validate(trained, options, questions[: len(rows)], lambda: False)
+                train.validate(trained, options, questions[: len(rows)])
         if "step" in phases:
             mix = mixer.first_mix(options.mixing, tasks.task_names(rows))
             with stand_in.measure() as used["step"]:
@@ -127,22 +129,22 @@ def join_absent_ranks(ranks):
 
 
 def sample_at_random(length):
-    stock = rollout.choose
+    stock = rollout.draw
     generator = torch.Generator().manual_seed(0)
 
-    def choose(logp, uniform):
-        shape = stock(logp, uniform).shape  # for its memory
-        tokens = torch.randint(100, 500, shape, generator=generator)
+    def draw(*arguments):
+        _, logp = stock(*arguments)  # for its memory
+        tokens = torch.randint(100, 500, logp.shape, generator=generator)
         if length:
-            tokens[torch.rand(shape, generator=generator) < 1 / length] = STOP
-        return tokens.to(logp.device, non_blocking=True)
+            tokens[torch.rand(logp.shape, generator=generator) < 1 / length] = STOP
+        return tokens.to(logp.device, non_blocking=True), logp
 
-    rollout.choose = choose
+    rollout.draw = draw
 
 
 def skip_most_decode_steps():
     """Shapes stay the same for 16 tokens at least, so every 16th step finds the peak. The launches come out too few."""
-    stock = policy.Policy.decoder
+    stock = Network.decoder
     steps = itertools.count()
 
     def decoder(self, embeddings, *rest, **more):
@@ -151,14 +153,14 @@ def skip_most_decode_steps():
             return torch.empty_like(embeddings)
         return stock(self, embeddings, *rest, **more)
 
-    policy.Policy.decoder = decoder
+    Network.decoder = decoder
 
 
-def load_without_data(name, processor, *options):
+def load_without_data(processor, device, dtype, plain):
     with torch.device("meta"):
         model = transformers.AutoModelForImageTextToText.from_config(processor.config, dtype=torch.bfloat16)
     model.to_empty(device="cpu").tie_weights()  # pages that are never touched
-    return policy.Policy(model, processor, *options)
+    return FastPolicy(model, processor, device, dtype)
 
 
 def write_config(model, folder):

@@ -4,7 +4,6 @@ A capture computes nothing. A replay runs the same kernels on the same memory, w
 Where CUDA would silently read memory that has been freed since, this raises.
 """
 
-import contextlib
 import weakref
 
 import torch
@@ -21,6 +20,14 @@ class Graph:
         self.made = weakref.WeakSet()  # the allocations of the capture itself
         self.borrowed = set()  # those from before it
         self.overwritten = []  # (tensor, what it held)
+
+    def capture_begin(self, pool=None, capture_error_mode="global"):
+        device.wait("capture")
+        device.recording.append(self)
+
+    def capture_end(self):
+        device.recording.clear()
+        self.undo()
 
     def record(self, op, args, kwargs, tensors):
         """Note a kernel. It is also run, to learn its results' shapes, and undo() takes that back."""
@@ -62,20 +69,7 @@ class Graph:
         return (0, 1)
 
 
-@contextlib.contextmanager
-def capture(graph, pool=None, stream=None, capture_error_mode="global"):
-    """In place of torch.cuda.graph."""
-    device.wait("capture")
-    device.recording.append(graph)
-    try:
-        yield
-    finally:
-        device.recording.clear()
-        graph.undo()
-
-
 def replace_cuda_graphs():
     torch.cuda.CUDAGraph = Graph
-    torch.cuda.graph = capture
     for name in ("Stream", "stream", "current_stream"):
         setattr(torch.cuda, name, getattr(torch.cpu, name))

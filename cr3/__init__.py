@@ -1,0 +1,7 @@
+"""All of CR³ that is not the paper. docs/development.md has its parts, and the order in which they may import."""
+
+from pathlib import Path
+
+PACKAGE = Path(__file__).resolve().parent
+IS_INSTALLED = (PACKAGE / "scripts").is_dir()
+SCRIPTS = PACKAGE / "scripts" if IS_INSTALLED else PACKAGE.parent  # where train.py lies

@@ -1,0 +1,1 @@
+"""Any data file to rows, tables and images."""

@@ -1,0 +1,130 @@
+"""A file as text, and JSON or JSONL as records: what they hold, before anything is known about their meaning."""
+
+import contextlib
+import json
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from bs4 import UnicodeDammit
+
+from cr3.errors import UserError
+
+MAX_DEPTH = 100  # of lists and objects inside each other
+STRING_OR_BRACKET = re.compile(r'"(?:[^"\\]|\\.)*+"?|[][{}]')  # finds {, "a]" and } in {"a]": 1}
+LINE_END = re.compile(r"\r\n?|\n")  # str.splitlines() would also split at a separator inside a caption
+GARBLED = re.compile(r"[^\0-\x7f]{4}|[ÂÃ][\xa0-\xbf]")  # another code page, or damaged UTF-8, read as Windows-1252
+
+Record = dict[str, Any]
+Entry = tuple[str, Any]  # where a record stands, and the record. A broken one is its UserError
+
+
+class Number(str):
+    """A JSON number as it was typed, so that the answer 2.50 does not become 2.5."""
+
+
+def read_text(path: Path) -> str:
+    """UTF-8, UTF-16, or the Windows-1252 of Excel's plain CSV."""
+    try:
+        data = path.read_bytes()
+    except OSError as error:
+        raise UserError(f"cannot read {path}: {error.strerror}. Give the path of a data file") from error
+    decoded = UnicodeDammit(data, user_encodings=[json.detect_encoding(data), "windows-1252"])
+    text = decoded.unicode_markup or ""
+    if not str(decoded.original_encoding).startswith("utf") and GARBLED.search(text):
+        raise UserError(f"cannot read {path}: it is not UTF-8 text, nor Western European. Save it as UTF-8")
+    return text
+
+
+def parse_json(text: str, as_typed: bool = False) -> Any:
+    """With `as_typed`, each number is a Number. A fault is a JSONDecodeError, whose msg says what is wrong."""
+    if text.count("[") + text.count("{") > MAX_DEPTH:
+        depth = 0
+        for token in STRING_OR_BRACKET.finditer(text):
+            depth += (token[0] in ("[", "{")) - (token[0] in ("]", "}"))
+            if depth > MAX_DEPTH:
+                raise json.JSONDecodeError(f"JSON nested more than {MAX_DEPTH} levels deep", text, token.start())
+    try:
+        return json.loads(text, parse_int=Number, parse_float=Number) if as_typed else json.loads(text)
+    except json.JSONDecodeError as error:
+        problem = "a second JSON value starts here" if error.msg == "Extra data" else f"not valid JSON ({error.msg})"
+        raise json.JSONDecodeError(problem, text, error.pos) from None
+    except ValueError:
+        raise json.JSONDecodeError("a number with too many digits", text, 0) from None
+
+
+def read_json(path: Path) -> Record:
+    """A file that is one JSON object."""
+    try:
+        value = parse_json(read_text(path))
+    except json.JSONDecodeError as error:
+        raise UserError(f"{path}:{error.lineno}: {error.msg}. Mend that line") from None
+    if not isinstance(value, dict):
+        raise UserError(f"{path} should hold a JSON object, {{...}}")
+    return value
+
+
+def read_object(path: Path) -> Record:
+    """The same for a file that may be missing, or someone else's: it is then empty."""
+    with contextlib.suppress(UserError):
+        return read_json(path)
+    return {}
+
+
+def read_objects(path: Path) -> list[Record]:
+    """The lines of a log that are JSON objects: not one that a kill has torn."""
+    with contextlib.suppress(UserError):
+        return [record for _, record in line_entries(path, read_text(path)) if isinstance(record, dict)]
+    return []
+
+
+def read_records(path: Path) -> list[Entry]:
+    """The entries of a JSONL file or a JSON array, with their numbers as typed."""
+    return json_entries(path, read_text(path))
+
+
+def json_entries(path: Path, text: str) -> list[Entry]:
+    """The text is one JSON value, or else one a line."""
+    try:
+        document = parse_json(text, as_typed=True)
+    except json.JSONDecodeError as error:
+        return lines_or_error(path, text, error)
+    if isinstance(document, list):
+        return [(f"{path}: item {number}", record) for number, record in enumerate(document, 1)]
+    blank_lines = LINE_END.findall(text.removesuffix(text.lstrip()))
+    return [(f"{path}:{len(blank_lines) + 1}", document)]
+
+
+def lines_or_error(path: Path, text: str, error: json.JSONDecodeError) -> list[Entry]:
+    """The entries of a JSONL file. One broken value that spans many lines gets one error, and not one a line."""
+    lines = list(line_entries(path, text, as_typed=True))
+    if not lines or isinstance(lines[0][1], dict | list):
+        return lines
+    if not text.lstrip().startswith("[") and any(isinstance(record, dict) for _, record in lines):
+        return lines
+    return [(f"{path}:{error.lineno}", UserError(f"{error.msg}; mend it, or write one object a line"))]
+
+
+def line_entries(path: Path, text: str, as_typed: bool = False) -> Iterator[Entry]:
+    for number, line in enumerate(LINE_END.split(text), 1):
+        if not line.strip():
+            continue
+        try:
+            record = parse_json(line, as_typed)
+        except json.JSONDecodeError as error:
+            record = UserError(f"{error.msg}; write one whole object a line")
+        yield f"{path}:{number}", record
+
+
+def with_numbers(value: Any) -> Any:
+    """A copy, as json.loads() would have given it.
+
+    >>> with_numbers(parse_json('{"box": [1, 2.50], "name": "7"}', as_typed=True))
+    {'box': [1, 2.5], 'name': '7'}
+    """
+    if isinstance(value, dict):
+        return {key: with_numbers(each) for key, each in value.items()}
+    if isinstance(value, list):
+        return [with_numbers(each) for each in value]
+    return json.loads(value) if isinstance(value, Number) else value

@@ -1,0 +1,71 @@
+"""Working through the shards in turns: in each, every rank filters one shard and saves its scores."""
+
+import shutil
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+
+from tqdm import tqdm
+
+from cr3.data.records import Record
+from cr3.filtering.progress import Rule
+from cr3.filtering.ranks import RANK, RANKS, gather
+from cr3.filtering.sampling import Share, quotas_of, sample_of
+from cr3.filtering.saving import load_scores, save_scores, scratch_folder
+from cr3.filtering.shards import Entry, Shard
+
+# Takes a shard's entries and records, the indices of the records to complete, and a folder for images.
+FilterShard = Callable[[list[Entry], list[Record], list[int], str], None]
+
+
+def take_turns(
+    shards: Sequence[Shard],
+    size: int,
+    seed: int,
+    out: Path,
+    scores_file: Callable[[Shard], Path],
+    rule: Rule,
+    filter_shard: FilterShard,
+) -> Iterator[Share]:
+    """Go on until the sample has `size` entries. Every rank yields every shard that is used, with its quota."""
+    scratch = scratch_folder(out, RANK)
+
+    def take_turn(start: int, left: int) -> list[int]:
+        """Filter this rank's shard of the turn. Returns every rank's quota."""
+        name = f"counts/{RANKS}/{start}"
+        if start + RANK >= len(shards):  # the last turn may have too few
+            return quotas_of(gather(name, 0), left)
+        shard = shards[start + RANK]
+        file = scores_file(shard)
+        entries, records = open_or_resume(shard, file, scratch)
+        quotas = quotas_of(gather(name, len(records)), left)
+        wanted = sample_of(shard, len(records), quotas[RANK], seed)
+        if any(rule(records[index]) is None for index in wanted):
+            entries = entries or shard.open(scratch)
+            filter_shard(entries, records, wanted, f"images/{file.stem}")
+            save_scores(file, shard, records)
+        return quotas
+
+    left = size
+    total = size if shards[0].size else None  # a local source may be far smaller than the sample
+    with tqdm(total=total, unit=" triplets", disable=RANK > 0) as bar:
+        for start in range(0, len(shards), RANKS):
+            shutil.rmtree(scratch, ignore_errors=True)
+            scratch.mkdir(parents=True)
+            quotas = take_turn(start, left)
+            shutil.rmtree(scratch)
+            for rank, quota in enumerate(quotas):
+                if quota:
+                    yield shards[start + rank], quota
+            bar.update(sum(quotas))
+            left -= sum(quotas)
+            if left == 0:
+                break
+    gather(f"finished/{RANKS}", 0)  # every rank's scores are on the disk
+
+
+def open_or_resume(shard: Shard, file: Path, scratch: Path) -> tuple[list[Entry] | None, list[Record]]:
+    """The shard's entries and records. One with saved scores stays closed, since opening may mean a download."""
+    if file.exists():
+        return None, load_scores(file)
+    entries = shard.open(scratch)
+    return entries, [{} for _ in entries]

@@ -1,0 +1,90 @@
+"""Training on several ranks (processes, one a GPU) with PyTorch's FSDP2: over NCCL on GPUs, over gloo on the CPU.
+
+Each rank takes a share of the questions, and holds a shard of every parameter, of its gradient and of Adam's state
+(sharding.py). The algorithm needs only the calls of this file, which do the obvious thing on one rank.
+
+All but my_share() are collectives: every rank must make them, in the same order. Each also passes its own name, so that
+ranks that have come to different calls stop with an error, and do not wait for ever.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+T = TypeVar("T")
+FAILING = "an error"  # in place of a call's name
+
+
+class RankFailed(Exception):
+    """Another rank has called fail_together(), with this error."""
+
+
+def rank() -> int:
+    return dist.get_rank() if dist.is_initialized() else 0
+
+
+def world_size() -> int:
+    return dist.get_world_size() if dist.is_initialized() else 1
+
+
+def say(text: str) -> None:
+    if rank() == 0:
+        print(text, flush=True)
+
+
+def my_share(items: Sequence[T]) -> Sequence[T]:
+    """This rank's run of neighbours. Shares differ by at most one item, and may be empty."""
+    start = len(items) * rank() // world_size()
+    end = len(items) * (rank() + 1) // world_size()
+    return items[start:end]
+
+
+def gather(value: T, call: str = "gather()") -> list[T]:
+    """Every rank's value, in rank order, on every rank. `call` names the place that all ranks must be at."""
+    if world_size() == 1:
+        return [value]
+    received: list[Any] = [None] * world_size()
+    dist.all_gather_object(received, (call, value))
+    calls, values = zip(*received, strict=True)
+    if call == FAILING:
+        return list(values)
+    if FAILING in calls:
+        raise RankFailed(values[calls.index(FAILING)])
+    for other, other_call in enumerate(calls):
+        if other_call != calls[0]:
+            raise RuntimeError(
+                f"the ranks are out of step: rank 0 has come to {calls[0]}, and rank {other} to {other_call}. "
+                "Look for a continue, break, return or if that only some ranks take"
+            )
+    return list(values)
+
+
+def total(value: float) -> float:
+    return sum(gather(value, "total()"))
+
+
+def over_all_ranks(function: Callable[[Tensor], Tensor], rows: Sequence[Any]) -> list[Any]:
+    """Call the function on the rows of all ranks as one tensor, and return this rank's rows of its result."""
+    shares = gather(list(rows), "over_all_ranks()")
+    result = function(torch.tensor([row for share in shares for row in share]))
+    start = sum(map(len, shares[: rank()]))
+    return result[start : start + len(rows)].tolist()
+
+
+def on_first_rank(function: Callable[[], T]) -> T:
+    """Run on rank 0 alone; the others wait and get the result."""
+    result: Any = function() if rank() == 0 else None
+    return gather(result, "on_first_rank()")[0]
+
+
+def meet(call: str) -> None:
+    """Check that all ranks are here, before collectives that cannot check it themselves, such as FSDP's."""
+    gather(None, call)
+
+
+def fail_together(error: BaseException) -> None:
+    """Have every other rank raise RankFailed at its next collective. They can then all act, as to save."""
+    gather(error, FAILING)

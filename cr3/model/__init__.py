@@ -1,0 +1,1 @@
+"""What --model names: loading it, its prompts, its adapters, and its export."""

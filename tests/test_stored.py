@@ -1,0 +1,136 @@
+"""What the released commits stored still opens. stored/make.py had each of them write the folders in its archive."""
+
+import json
+import os
+import shutil
+import tarfile
+from pathlib import Path
+
+import pytest
+from pytest import approx
+from stored.make import EVALUATION, GRID_FLAGS, RUNS, TRAINING
+from stored.weights import draw_weights
+from test_folders import BESIDE
+
+import evaluate
+import experiments
+import report
+from commands import contents, plant, run_filter, run_scenes
+from cr3.data.dataset import fingerprint, read_data
+from cr3.evaluation import scoring
+from cr3.evaluation.predictions import read_predictions
+from helpers import ROOT, history, lines, policy_of, train_with_random_reward, write_lines
+
+
+@pytest.fixture(params=["9a59c30", "d50857c"], autouse=True)
+def release(request, tmp_path, monkeypatch):
+    with tarfile.open(ROOT / f"tests/stored/{request.param}.tar.xz") as archive:
+        archive.extractall(tmp_path, filter="data")
+    draw_weights(tmp_path / "base")
+    monkeypatch.chdir(tmp_path)
+    return request.param
+
+
+def train(name, more=""):
+    train_with_random_reward(f"{TRAINING} {RUNS[name]} --out {name} {more}".split())
+
+
+@pytest.mark.parametrize("name", RUNS)
+def test_a_run_resumes_as_it_was_begun(name):
+    folder = Path(name)
+    theirs, their_groups = history(folder), lines(folder / "samples.jsonl")
+    shutil.rmtree(folder / "model")
+    for start in range(2):  # the second start reads the config that the first has written
+        for later in folder.glob("checkpoints/step-[3-9]"):
+            shutil.rmtree(later)
+        train(name, f"--save-every {start + 1}")
+        for ours, line in zip(history(folder), theirs, strict=True):
+            for key, value in line.items():
+                assert ours[key] == (value if key == "phase" else approx(value, rel=1e-3, abs=1e-5)), key
+        said = [[group["completions"] for group in side] for side in (lines(folder / "samples.jsonl"), their_groups)]
+        assert said[0] == said[1]
+
+
+def test_a_checkpoint_and_an_export_are_models_that_know_how_they_were_trained():
+    for name, thinks in (("run", True), ("sft-run", False)):
+        shutil.copy("base/model.safetensors", f"{name}/model")
+        for model in (f"{name}/checkpoints/step-2", f"{name}/model"):
+            processor = policy_of(model).processor
+            assert (processor.thinks, processor.max_pixels) == (thinks, 3136) and processor.source_pixels > 1e6
+
+
+def test_a_runs_files_are_told_from_a_users(release, capsys):
+    mine = plant(Path("run"), BESIDE)
+    report.main(["run"])
+    assert "the release's chart" not in Path("run/report.html").read_text("utf-8")
+    train("run", "--steps 5")
+    assert ("earlier steps was not recorded" in capsys.readouterr().out) == (release == "9a59c30")
+    run_scenes(None, None, Path("run/scenes"), "1")
+    train_with_random_reward(f"{TRAINING} --data run/scenes --out run --steps 1".replace("resume", "overwrite").split())
+    left = contents(Path("run"))
+    assert left.items() >= mine.items() and history(Path("run"))[-1]["step"] == 1
+    assert not left.keys() & {"report.html", "scenes/test.jsonl", "checkpoints/step-2/progress.json"}
+
+
+def test_a_pruned_run_is_left_alone_and_a_damaged_one_is_named():
+    shutil.rmtree("sft-run/checkpoints")
+    before = contents(Path("sft-run"))
+    train("sft-run")
+    assert contents(Path("sft-run")) == before
+    Path("run/checkpoints/step-5/__0_0.distcp").write_bytes(b"")
+    with pytest.raises(SystemExit, match="step-5: __0_0.distcp is damaged.*sound checkpoint is .*step-2"):
+        train("run")
+
+
+def test_an_evaluation_scores_and_resumes(release):
+    saved = Path("evaluation/replies/rank-0.jsonl")
+    score = json.loads(Path("evaluation/results.json").read_text())["triplets"]["score"]
+    items, theirs = read_predictions("triplets", Path("evaluation/triplets.tsv"))
+    assert scoring.score("triplets", items, theirs)["score"] == score
+    assert read_predictions("triplets", Path("quoted.tsv"))[1] == ["'=A", "=A"] * 4
+    with pytest.raises(SystemExit, match="8 questions"):
+        evaluate.main(f"{EVALUATION} --limit 4 --out evaluation".split())
+
+    kept = [json.loads(line) | {"reply": "saved"} for line in saved.read_text().strip().splitlines()[:4]]
+    write_lines(saved, kept)
+    for _ in range(2):
+        evaluate.main(f"{EVALUATION} --limit 8 --out evaluation".split())
+        ours = read_predictions("triplets", Path("evaluation/triplets.tsv"))[1]
+        assert ours.count("saved") == 4 and all(
+            one in ("saved", other) for one, other in zip(ours, theirs, strict=True)
+        )
+
+
+def test_an_old_reply_is_not_reused_once_the_template_has_been_edited():
+    saved = Path("evaluation/replies/rank-0.jsonl")
+    write_lines(saved, [json.loads(line) | {"reply": "saved"} for line in saved.read_text().strip().splitlines()])
+    later = os.path.getmtime("base/model.safetensors") + 600
+    os.utime("base/chat_template.jinja", (later, later))
+    evaluate.main(f"{EVALUATION} --limit 8 --out evaluation".split())
+    assert "saved" not in read_predictions("triplets", Path("evaluation/triplets.tsv"))[1]
+
+
+def test_a_grid_is_continued(monkeypatch):
+    theirs = Path("grid/results.md").read_text()
+    recipe = json.loads(Path("grid/recipe.json").read_text())
+    made_in = Path(recipe["triplets"][0])  # a benchmark is known by its full path
+    resolve = Path.resolve
+    monkeypatch.setattr(Path, "resolve", lambda path: made_in if path == Path("run/scenes") else resolve(path))
+    monkeypatch.setattr("grid.run", None)
+    experiments.main(GRID_FLAGS)
+    assert Path("grid/results.md").read_text() == theirs
+
+
+def test_filtered_data_is_read_and_stays_the_filters():
+    assert len(read_data(Path("filtered/triplets.jsonl"))[0]) == 3
+    edited = Path(shutil.copytree("filtered", "edited"))
+    write_lines(edited / "triplets.jsonl", [row | {"caption": "mine"} for row in lines(edited / "triplets.jsonl")])
+    with pytest.raises(SystemExit, match="triplets.jsonl (was not written|has been changed)"):
+        run_filter(None, "run/scenes", edited)
+    with pytest.raises(SystemExit, match="holds the rows of"):
+        run_filter(None, "run/scenes/test.jsonl", "filtered")
+
+
+def test_stored_digests_keep_their_values():
+    rows, digests = read_data(Path("run/scenes/triplets.jsonl"))
+    assert fingerprint(rows, digests) == json.loads(Path("run/config.json").read_text())["data_fingerprint"]
