@@ -24,7 +24,7 @@ import tasks
 import train
 from cr3.fast.families import grid_positions
 from cr3.fast.packing import parts_of
-from cr3.model import export
+from cr3.model.export import export
 from cr3.model.prompts import Processor
 from cr3.training import supervised
 from cr3.training.batches import Sample, pack

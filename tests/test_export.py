@@ -18,7 +18,7 @@ import evaluate
 import train
 from cr3 import fsdp
 from cr3.errors import UserError
-from cr3.model import export
+from cr3.model.export import export
 from cr3.model.prompts import Processor
 from helpers import ON_CPU, ROOT, assert_same_run, flags, policy_of, run_ranks, train_with_random_reward, weights
 from oracle import noise, stock_inputs, stock_model

@@ -14,7 +14,7 @@ from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 import rewards
 import train
 from cr3 import fsdp, launch, sharding
-from cr3.model import export
+from cr3.model.export import export
 from cr3.model.prompts import Processor
 from cr3.training.batches import Sample
 from cr3.training.learner import Learner
