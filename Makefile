@@ -6,17 +6,9 @@ SEED ?= 0
 OUT ?= runs/demo
 # A CPU without bf16 instructions is faster in fp32, which auto gives it.
 DTYPE ?= $(if $(shell grep -ls avx512_bf16 /proc/cpuinfo),bf16,auto)
-DEMO_LORA := --model HuggingFaceTB/SmolVLM-500M-Instruct --max-pixels 65536 --lora-rank 16 --dtype $(DTYPE) --mirror \
+DEMO := --model HuggingFaceTB/SmolVLM-500M-Instruct --max-pixels 65536 --lora-rank 16 --dtype $(DTYPE) --mirror \
 	--instruction "" --format-warmup 20 --warmup-lr 1e-3 --lr 4e-5 --steps 72 --batch-size 4 \
 	--group-size 64 --max-new-tokens 20 --val-size 24 --eval-every 72 --token-budget 2048
-# make demo RECIPE=FULL trains the whole decoder of a smaller model. A run that was begun so continues so.
-DEMO_FULL := --model HuggingFaceTB/SmolVLM-256M-Instruct --max-pixels 65536 --freeze-vision --mirror \
-	--format-warmup 10 --warmup-lr 4e-5 --lr 4.5e-6 --temperature 0.85 --steps 100 --batch-size 12 --group-size 64 \
-	--max-new-tokens 24 --val-size 24 --eval-every 50 --token-budget 2048
-RECIPE = $(if $(shell grep -ls '"lora_rank": 0' $(OUT)/config.json),FULL,LORA)
-DEMO = $(DEMO_$(RECIPE))
-COST_LORA := about 16 minutes and 5 GB with bf16, more without
-COST_FULL := 20 minutes or more, and 9 GB
 # Has glibc reuse freed memory instead of handing it back, which saves the CPU a page fault for every 4 KB of activations.
 KEEP_MEMORY := MALLOC_MMAP_MAX_=0 MALLOC_TRIM_THRESHOLD_=2000000000
 
@@ -27,8 +19,7 @@ lesson: $(VENV)/.cr3-run
 	$(BIN)/python tools/lesson.py --seed $(SEED) --out $(OUT) --overwrite
 
 demo: $(VENV)/.cr3-run
-	$(if $(DEMO),,$(error RECIPE is "$(RECIPE)": give LORA or FULL))
-	@echo "Training SmolVLM on drawn scenes, after a download of up to 1 GB. On 2 cores: $(COST_$(RECIPE))."
+	@echo "Training SmolVLM on drawn scenes, after a download of up to 1 GB. On 2 cores: a quarter of an hour with bf16, and longer without."
 	@echo "Ctrl-C saves, and make demo continues. To start again, delete $(OUT)."
 	$(BIN)/python scenes.py $(OUT)/scenes --test 36
 	$(KEEP_MEMORY) $(BIN)/python train.py $(DEMO) --data $(OUT)/scenes/triplets.jsonl --seed $(SEED) --out $(OUT) --resume

@@ -73,6 +73,8 @@ def greedy_reply(model: str, question: Question, max_new_tokens: int) -> str:
 
     device = launch.choose_device()
     processor = Processor(model)
+    if processor.thinks is None:  # not trained by cr3
+        processor.start_replies(think=True)
     prompt = processor.prompt(question.content("" if processor.thinks is False else processor.instruction))
     room = processor.context - len(prompt)
     if room < 1:  # before the model is loaded

@@ -15,6 +15,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from cr3 import own_reward
 from cr3.errors import UserError, reported
 from cr3.evaluation import benchmarks, controls, flags, out_folder, predictions, results
 from cr3.evaluation.benchmarks import kind
@@ -33,6 +34,7 @@ Batches = Iterable[dict[str, Question]]  # each question under its reply's key
 @reported()
 def main(argv: Sequence[str] | None = None) -> None:
     args = flags.parse(argv, __doc__)
+    own_reward.load.cache_clear()
     scores: results.Results = {}
     for name, path in args.score:
         items, texts = predictions.read_predictions(kind(name), path, args.limit)
@@ -44,12 +46,16 @@ def main(argv: Sequence[str] | None = None) -> None:
 
 
 def read_benchmark(name: str, path: Path, args: argparse.Namespace) -> list[Item]:
-    items = benchmarks.load(kind(name), path, args.limit)
+    items = benchmarks.load(kind(name), path, args.limit, has_reward=bool(reward_for(name, args)))
     if args.blind:
         items = controls.blinded(name, items)
     if args.likelihood:
         items = controls.with_options(name, items)
     return items
+
+
+def reward_for(name: str, args: argparse.Namespace) -> own_reward.OwnReward | None:
+    return own_reward.load(args.reward, args.batch_reward) if kind(name) == "questions" else None
 
 
 def ask_model(args: argparse.Namespace, loaded: dict[str, list[Item]]) -> None:
@@ -61,6 +67,9 @@ def ask_model(args: argparse.Namespace, loaded: dict[str, list[Item]]) -> None:
 
     processor = Processor(args.model, args.max_pixels)
     flags.settle(args, processor.thinks, processor.instruction)  # it is asked as it was trained
+    processor.start_replies(
+        args.think, own_reward.thought_for(args.reward or args.batch_reward, args.instruction) or processor.thought
+    )
     scores: results.Results = {}
     with launch.ranks() as device, out_folder.lock(args.out if fsdp.rank() == 0 else None):
         dtype = launch.choose_dtype(device, "fp32" if args.fp32 else "bf16" if args.bf16 else "auto")
@@ -72,7 +81,10 @@ def ask_model(args: argparse.Namespace, loaded: dict[str, list[Item]]) -> None:
             is_general = kind(name) in benchmarks.GENERAL and not args.max_pixels  # those read small print
             policy.processor = processor.resized(processor.source_pixels) if is_general else processor
             asked = results.how_asked(args, policy.processor.max_pixels, str(dtype))
-            found = replies.collect(ask, items, args, asked, is_resized=is_general, title=name)
+            with launch.if_memory_runs_out("run this again with a lower --batch-size"):
+                found = replies.collect(ask, items, args, asked, is_resized=is_general, title=name)
+            if reward := reward_for(name, args):
+                items = replies.judged(reward, items, found, args.think)
             if fsdp.rank() == 0:
                 results.save_and_report(args, scores, name, items, found, asked)
 

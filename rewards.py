@@ -33,9 +33,9 @@ def accuracy_reward(completion: str, answer: str) -> float:
 
 def format_reward(completion: str) -> float:
     """1 for one <think> block, then one <answer> block, with only white space around them."""
-    four_tags = len(TAG.findall(completion)) == 4
-    in_order = LAYOUT.fullmatch(completion) is not None
-    return float(four_tags and in_order)
+    if len(TAG.findall(completion)) != 4:
+        return 0.0
+    return float(LAYOUT.fullmatch(completion) is not None)
 
 
 def score(completion: str, answer: str, format_weight: float = 1.0) -> dict[str, float]:

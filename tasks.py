@@ -50,6 +50,10 @@ class System(str):
     """A text for the chat's system turn, and not the user's."""
 
 
+class Said(str):
+    """What the model replied earlier in a chat. It ends a turn of the user's."""
+
+
 @dataclass(frozen=True)
 class Question:
     id: str
@@ -60,6 +64,8 @@ class Question:
     source: str = ""
     other_answers: tuple[str, ...] = ()  # that are right as well
     system: str = ""
+    reply: str = ""  # written out in the file, with its reasoning: what --method sft teaches
+    by_value: bool = False  # a user's own answer is right in any spelling, such as 3.0 for 3
     columns: Mapping[str, Any] = field(default_factory=dict, compare=False, repr=False)
 
     @property
@@ -72,7 +78,8 @@ class Question:
 
     @property
     def text(self) -> str:
-        return "".join(part for part in self.parts if isinstance(part, str))
+        texts = [part for part in self.parts if isinstance(part, str)]
+        return "".join(f"\n{text}\n" if isinstance(text, Said) else text for text in texts)
 
     def content(self, instruction: str | None = None) -> list[str | ImageFile]:
         """What the model is shown. The instruction has a line of its own: None is THINK, and "" is none."""

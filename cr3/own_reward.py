@@ -1,109 +1,160 @@
-"""--reward FILE:FUNCTION: loading the user's function, calling it, and checking what it returns."""
+"""--reward and --batch-reward, FILE:FUNCTION: loading the user's function, calling it, and checking what it returns."""
 
+import contextlib
 import functools
 import inspect
 import sys
 import traceback
 import types
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from PIL import Image
+
+from cr3 import SCRIPTS, imports
+from cr3.data.images import load_image
 from cr3.data.records import with_numbers
 from cr3.errors import UserError
+from cr3.reading.values import accepted
 from rewards import accuracy_reward
 from tasks import Question
 
 MODULE = "cr3_own_reward"
 LARGEST = 1e15  # Eq. 1 squares rewards in fp32
 EXAMPLE = '{"reward": 1.5, "accuracy": 1.0}'
+IMAGES = "pil_images"
+
+Terms = dict[str, float]
 
 
-@dataclass(frozen=True)
 class OwnReward:
-    spec: str
+    def __init__(self, spec: str, takes_batches: bool) -> None:
+        self.spec = spec
+        self.takes_batches = takes_batches
+        flag = f"--{'batch-' * takes_batches}reward {spec}"
+        file, _, name = spec.rpartition(":")
+        if not file or not name.isidentifier():
+            raise UserError(f"{flag}: give FILE:FUNCTION, such as my_reward.py:reward")
+        self.file = Path(file).expanduser().absolute()
+        if not self.file.is_file():
+            raise UserError(f"{flag}: there is no file {file}")
+        self.neighbours = neighbours_of(self.file)
+        self.loaded: dict[str, types.ModuleType] = {}
 
-    @property
-    def file(self) -> Path:
-        return file_of(self.spec)
+        module = sys.modules[MODULE] = types.ModuleType(MODULE)
+        module.__file__ = str(self.file)
+        with self.running(lambda problem: f"{flag}: loading the file {problem}"):
+            exec(compile(self.file.read_bytes(), self.file, "exec"), vars(module))
+        self.function: Any = getattr(module, name, None)
+        if not callable(self.function):
+            own = [key for key, value in inspect.getmembers(module, inspect.isfunction) if value.__module__ == MODULE]
+            raise UserError(f"{flag}: {file} has no function {name}; it has {', '.join(own) or 'none'}")
+        try:
+            inspect.signature(self.function).bind("completion", {})
+        except TypeError as error:
+            arguments = "completions, rows" if takes_batches else "completion, row"
+            raise UserError(f"{flag}: it is called as {name}({arguments}) ({error})") from None
 
-    def __call__(self, texts: Sequence[Sequence[str]], questions: Sequence[Question]) -> list[list[dict[str, float]]]:
+    def __call__(self, texts: Sequence[Sequence[str]], questions: Sequence[Question]) -> list[list[Terms]]:
         """The terms of each completion of each question."""
-        return [[score(self.spec, text, each) for text in group] for group, each in zip(texts, questions, strict=True)]
+        completions = [text for group in texts for text in group]
+        asked = [question for group, question in zip(texts, questions, strict=True) for _ in group]
+        decode = functools.lru_cache(maxsize=8)(load_image)  # once a group
+        rows = (Row(question, decode) for question in asked)
+        if self.takes_batches:
+            returned = self.of_batch(completions, list(rows), asked)
+        else:
+            returned = self.of_each(completions, rows, asked)
+        scores = map(self.checked, returned, completions, asked)
+        return [[next(scores) for _ in group] for group in texts]
 
+    def of_each(self, completions: list[str], rows: Iterator["Row"], asked: list[Question]) -> list[Any]:
+        returned: list[Any] = []
+        with self.running(lambda problem: self.blamed(problem, completions[len(returned)], asked[len(returned)])):
+            for completion, row in zip(completions, rows, strict=True):
+                returned.append(self.function(completion, row))
+        return returned
 
-def check(spec: str) -> None:
-    """Load the function afresh, at the start of a run."""
-    load.cache_clear()
-    load(spec)
+    def of_batch(self, completions: list[str], rows: list["Row"], asked: list[Question]) -> list[Any]:
+        if not asked:  # a rank may have no share
+            return []
+        batch = f"{self.spec}, given {len(asked)} completions from {asked[0].source} on,"
+        with self.running(lambda problem: f"{batch} {problem}"):
+            returned = self.function(list(completions), rows)
+        if not isinstance(returned, list | tuple) or len(returned) != len(asked):
+            raise UserError(f"{batch} returned {repr(returned)[:200]}: return a list with a dict for each")
+        return list(returned)
 
+    def checked(self, returned: Any, completion: str, question: Question) -> Terms:
+        """Where the function gives no accuracy, that is Eq. 3's."""
+        try:
+            terms = read_terms(returned)
+            if "accuracy" not in terms and not question.answer:
+                raise ValueError(f'no "accuracy", and the row has no answer to take it from; return one like {EXAMPLE}')
+        except ValueError as error:
+            raise UserError(self.blamed(f"returned {error}", completion, question)) from None
+        if "accuracy" not in terms:
+            terms["accuracy"] = max(accuracy_reward(completion, answer) for answer in accepted(completion, question))
+        return terms
 
-def file_of(spec: str) -> Path:
-    return Path(spec.rpartition(":")[0]).expanduser()
+    def blamed(self, problem: str, completion: str, question: Question) -> str:
+        return f"{question.source}: {self.spec} {problem}. The completion was {completion[:500]!r}"
+
+    @contextlib.contextmanager
+    def running(self, message: Callable[[str], str]) -> Iterator[None]:
+        """Around the user's code. It finds its neighbours first, and its error names its file's last line."""
+        names = {file.relative_to(self.file.parent).parts[0].removesuffix(".py") for file in self.neighbours}
+        try:
+            with imports.found_first(self.file.parent, names, self.loaded):
+                yield
+        except (Exception, SystemExit) as error:
+            frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(self.file)]
+            place = f" (line {frames[-1].lineno}: {frames[-1].line})" if frames else ""
+            raise UserError(message(f"raised {type(error).__name__}: {error}{place}")) from error
 
 
 @functools.cache
-def load(spec: str) -> Callable[[str, dict[str, Any]], Any]:
-    file, _, name = spec.rpartition(":")
-    if not file or not name.isidentifier():
-        raise UserError(f"--reward {spec}: give FILE:FUNCTION, such as my_reward.py:reward")
-    path = file_of(spec)
-    if not path.is_file():
-        raise UserError(f"--reward {spec}: there is no file {path}")
-    try:
-        defined = run_file(path.absolute())
-    except (Exception, SystemExit) as error:
-        raise UserError(f"--reward {spec}: loading the file raised {explain(error)}") from error
-    function = defined.get(name)
-    if not callable(function):
-        functions = [key for key, value in defined.items() if inspect.isfunction(value) and value.__module__ == MODULE]
-        raise UserError(f"--reward {spec}: {path} has no function {name}; it has {', '.join(functions) or 'none'}")
-    try:
-        inspect.signature(function).bind("completion", {})
-    except TypeError as error:
-        raise UserError(f"--reward {spec}: it is called as {name}(completion, row) ({error})") from None
-    return function
+def load(reward: str | None, batch_reward: str | None) -> OwnReward | None:
+    """From the two flags. A command begins with load.cache_clear()."""
+    spec = reward or batch_reward
+    return OwnReward(spec, takes_batches=not reward) if spec else None
 
 
-def run_file(path: Path) -> dict[str, Any]:
-    """The names that a Python file defines. It may import its neighbours."""
-    if str(path.parent) not in sys.path:
-        sys.path.append(str(path.parent))
-    module = sys.modules[MODULE] = types.ModuleType(MODULE)
-    module.__file__ = str(path)
-    exec(compile(path.read_bytes(), path, "exec"), vars(module))
-    return vars(module)
+def thought_for(spec: str | None, instruction: str | None) -> str | None:
+    """For Processor.start_replies(): with a reward and an instruction of their own, users may want no <think>."""
+    return "asked" if spec and instruction and "<think>" not in instruction else None
 
 
-def explain(error: BaseException) -> str:
-    """The error, and the last line of the user's file that it passed through."""
-    said = f"{type(error).__name__}: {error}"
-    file = getattr(sys.modules.get(MODULE), "__file__", None)
-    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename == file]
-    return f"{said} (line {frames[-1].lineno}: {frames[-1].line})" if frames else said
+def neighbours_of(file: Path) -> list[Path]:
+    """What it imports from its own folder, which may be a checkout of cr3."""
+    found = imports.imported(file, file.parent) - {file, *(file.parent / "cr3").rglob("*.py")}
+    if file.parent.resolve() == SCRIPTS:
+        found -= {file.parent / each.name for each in imports.imported(SCRIPTS / "train.py", SCRIPTS)}
+    return sorted(each for each in found if each.is_relative_to(file.parent))
 
 
-def score(spec: str, completion: str, question: Question) -> dict[str, float]:
-    """The function's terms. Where it gives no accuracy, that is Eq. 3's. A fault ends the run, on every rank."""
+class Row(dict[str, Any]):
+    """A copy of a question's columns, which a reward may change. Its images are decoded only if they are read."""
 
-    def stop(problem: str) -> UserError:
-        return UserError(f"{question.source}: {spec} {problem}. The completion was {completion[:500]!r}")
+    def __init__(self, question: Question, decode: Callable[[Any], Image.Image]) -> None:
+        super().__init__(with_numbers(question.columns))
+        self.images = lambda: [decode(image).copy() for image in question.images]
 
-    function = load(spec)
-    try:
-        returned = function(completion, with_numbers(question.columns))  # a copy, so that it may change its row
-    except (Exception, SystemExit) as error:
-        raise stop(f"raised {explain(error)}") from error
-    try:
-        terms = read_terms(returned)
-    except ValueError as error:
-        raise stop(f"returned {error}") from None
-    if "accuracy" not in terms:
-        if not question.answer:
-            raise stop(f'returned no "accuracy", and the row has no answer to take it from; return one like {EXAMPLE}')
-        terms["accuracy"] = max(accuracy_reward(completion, answer) for answer in question.answers)
-    return terms
+    def __missing__(self, name: str) -> Any:
+        if name != IMAGES:
+            raise KeyError(name)
+        return self.setdefault(IMAGES, self.images())
+
+    def __contains__(self, name: object) -> bool:
+        return name == IMAGES or super().__contains__(name)
+
+    def get(self, name: str, default: Any = None) -> Any:
+        return self[name] if name in self else default  # noqa: SIM401
+
+    def __reduce__(self) -> Any:
+        """For a pool of processes, it is a plain dict."""
+        return dict, (dict(self),)
 
 
 def read_terms(returned: Any) -> dict[str, float]:

@@ -17,6 +17,7 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 import grid
+import grid_checks
 from cr3 import folders
 from cr3.data.records import read_json
 from cr3.errors import reported
@@ -117,9 +118,13 @@ def papers_figures(model: str) -> dict[str, dict[str, str]]:
 
 
 def claim_folder(args: argparse.Namespace, train_flags: list[str]) -> None:
+    """Also loads each benchmark: a wrong path should be found before days of training."""
+    has_reward = "-reward" in args.evaluate_flags
     now = {"settings": [args.model, *train_flags, args.max_pixels, args.evaluate_flags]}
     for name, path in args.benchmark.items():
         now[name] = [str(Path(path).resolve())]
+        items = benchmarks.load(kind(name), Path(path), has_reward=kind(name) == "questions" and has_reward)
+        now[f"questions of {name}"] = [grid_checks.digest(items)]
     file = args.out / "recipe.json"
     was = read_json(file) if any(args.out.glob("*/")) and file.exists() else {}
     folders.Folder(args.out, "grid").check(["recipe.json", "results.md"])
@@ -136,13 +141,15 @@ def table(args: argparse.Namespace, variants: Iterable[str], all_seeds: Sequence
 
 
 def run_grid(args: argparse.Namespace, train_flags: list[str], plan: Plan) -> None:
-    for name, path in args.benchmark.items():  # a wrong path should be found before days of training
-        benchmarks.load(kind(name), Path(path), limit=1)
     all_seeds = chosen_seeds(args.seeds, train_flags)
     every = [trial_of(args, train_flags, variant, names, seed) for seed in all_seeds for variant, names in plan.items()]
     trials = list({trial.folder: trial for trial in every}.values())
+    for trial in trials:
+        grid_checks.check_data(trial)
     claim_folder(args, train_flags)
     if args.dry_run:
+        grid_checks.check_commands(trials)
+        print(grid_checks.disk_line(trials))
         for trial in trials:
             for command in trial.commands():
                 print(shlex.join(grid.spelt_out(command, args.ranks)))

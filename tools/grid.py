@@ -34,11 +34,15 @@ class Trial:
     training: Sequence[str | Path] | None  # train.py's flags; None leaves the model as it is
     evaluations: Sequence[Evaluation]
 
+    @property
+    def training_command(self) -> Command:
+        return ["train.py", "--model", self.model, "--out", self.folder, "--resume", *(self.training or ())]
+
     def commands(self) -> Iterator[Command]:
         """What is left to run."""
         model = self.model if self.training is None else self.folder / "model"
         if self.training is not None and not (self.folder / "model/config.json").exists():
-            yield ["train.py", "--model", self.model, "--out", self.folder, "--resume", *self.training]
+            yield self.training_command
         for evaluation in self.evaluations:
             out = self.folder / evaluation.folder
             left = [f"{name}={path}" for name, path in evaluation.benchmarks.items() if name not in results_of(out)]

@@ -68,6 +68,7 @@ def write_questions(folder: Path) -> None:
             draw(colour, background, rng).save(folder / f"{number}.png")
             for task, answer in (("shape", colour), ("background", background)):
                 row = {"images": [f"{number}.png"], "prompt": PROMPTS[task], "answer": answer, "task": task}
+                row["choices"] = sorted(COLOURS if task == "shape" else BACKGROUNDS)  # for the warm-up
                 lines.append(json.dumps(row) + "\n")
         (folder / name).write_text("".join(lines))
 

@@ -2,6 +2,7 @@
 
 python tools/report.py runs/demo                  # writes runs/demo/report.html
 python tools/report.py runs/a runs/b --out both.html
+python tools/report.py runs/a runs/before runs/after   # folders of evaluate.py stand side by side
 
 Runs that differ only in --seed are shown as their mean and standard deviation.
 """
@@ -13,6 +14,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+from statistics import fmean
+
 from cr3 import folders
 from cr3.data.records import Record
 from cr3.errors import reported
@@ -20,19 +23,27 @@ from cr3.folders import user_path
 from cr3.report import curves, seeds
 from cr3.report.charts import time_chart, training_chart, validation_chart
 from cr3.report.curves import Curve
+from cr3.report.evaluations import show_evaluations
 from cr3.report.markup import document, shortened, table, text, thumbnail
 from cr3.report.runs import Run, read_run
 from cr3.report.seeds import Experiment
+from cr3.stored.runs import is_run
+
+TITLE = "CR³ training report"
 
 
-def page(runs: Sequence[Run]) -> str:
+def page(runs: Sequence[Run], evaluations: str = "") -> str:
+    if not runs:
+        return document(TITLE, evaluations)
     experiments = seeds.by_experiment(runs)
     parts = list(map(show_summary, runs))
     parts += map(show_seeds, seeds.alike(runs))
     parts += [
         show_differences(experiments),
+        evaluations,
         "<h2>Validation, and the task mix that it sets</h2>",
         show_accuracies(experiments, curves.validated_tasks(runs)),
+        show_terms(experiments),
         validation_chart(runs),
         "<h2>Training</h2>",
         training_chart(runs),
@@ -42,7 +53,7 @@ def page(runs: Sequence[Run]) -> str:
     for run in runs:
         parts.append(show_samples(run))
         parts.append(show_settings(run))
-    return document("CR³ training report", "".join(parts))
+    return document(TITLE, "".join(parts))
 
 
 def show_summary(run: Run) -> str:
@@ -101,6 +112,19 @@ def show_accuracies(experiments: Sequence[Experiment], tasks: Sequence[str]) -> 
             line.append(before_and_after([curves.task_curve(run, "val", task) for run in experiment]))
         lines.append(line)
     return table(["held-out accuracy, %", *map(seeds.names_of, experiments)], lines)
+
+
+def show_terms(experiments: Sequence[Experiment]) -> str:
+    """The held-out means of the terms of a user's reward."""
+    checks = [check for experiment in experiments for run in experiment for check in run.checks]
+    lines = []
+    for term in dict.fromkeys(term for check in checks for term in check.get("val_terms", {})):
+        lines.append([term])
+        for experiment in experiments:
+            by_seed = [curves.task_curve(run, "val_terms", term) for run in experiment]
+            steps = first_and_last(curves.shared_steps(by_seed))
+            lines[-1].append(" → ".join(f"{fmean(curve[step] for curve in by_seed):.3f}" for step in steps))
+    return table(["held-out mean", *map(seeds.names_of, experiments)], lines) if lines else ""
 
 
 def steps_compared(accuracies: Sequence[Curve]) -> str:
@@ -174,25 +198,28 @@ def show_completion(completion: str, reward: float, advantage: float) -> str:
     )
 
 
-def read_runs(folders: Sequence[Path]) -> list[Run]:
-    """Each folder once. A run goes by its folder's name or, where two share that, by its path."""
+def titled(folders: Sequence[Path]) -> dict[str, Path]:
+    """Each folder once, by its name or, where two share that, by its path."""
     given = {folder.resolve(): folder for folder in folders}
     names = [folder.name for folder in given]
-    runs = []
-    for folder, name in zip(given.values(), names, strict=True):
-        runs.append(read_run(folder, name if names.count(name) == 1 else str(folder)))
-    return runs
+    return {
+        name if names.count(name) == 1 else str(folder): folder
+        for folder, name in zip(given.values(), names, strict=True)
+    }
 
 
 @reported()
 def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("runs", type=user_path, nargs="+", metavar="RUN", help="a run folder; several are overlaid")
+    parser.add_argument("runs", type=user_path, nargs="+", metavar="RUN", help="an --out of train.py or of evaluate.py")
     parser.add_argument("--out", type=user_path, help="the page (default: report.html in the first run's folder)")
     args = parser.parse_args(argv)
     out = args.out or args.runs[0] / "report.html"
     folders.Folder(out.parent, "report").check([out.name])
-    folders.write(out, page(read_runs(args.runs)).encode("utf-8", "replace"), "report")
+    given = titled(args.runs)
+    scored = {title: folder for title, folder in given.items() if (folder / "results.json").exists()}
+    runs = [read_run(folder, title) for title, folder in given.items() if title not in scored or is_run(folder)]
+    folders.write(out, page(runs, show_evaluations(scored)).encode("utf-8", "replace"), "report")
     print(f"The report is in {out}")
 
 

@@ -1,5 +1,6 @@
 """A prompt that is saved as a chat: TRL's and verl's roles and contents, or VLM-R1's speakers and values."""
 
+import re
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -7,7 +8,6 @@ from cr3.errors import UserError
 
 MARKER = "<image>"
 ROLES = {"system": "system", "user": "user", "human": "user", "assistant": "assistant", "gpt": "assistant"}
-ORDERS = (["user"], ["system", "user"], ["user", "assistant"], ["system", "user", "assistant"])
 
 
 @dataclass(frozen=True)
@@ -15,7 +15,8 @@ class Chat:
     prompt: Any  # with a MARKER for each image that it places
     system: Any = None
     reply: Any = None
-    images: list[Any] = field(default_factory=list)  # those that the user's turn itself holds or names
+    images: list[Any] = field(default_factory=list)  # those that the user's turns themselves hold or name
+    history: list[Any] = field(default_factory=list)  # before the prompt: what the user said, the reply, and so on
 
 
 def is_chat(value: Any) -> bool:
@@ -25,15 +26,17 @@ def is_chat(value: Any) -> bool:
 def read_chat(turns: list[dict[str, Any]]) -> Chat:
     """
     >>> read_chat([{"from": "human", "value": "<image>Which?"}, {"from": "gpt", "value": "red"}])
-    Chat(prompt='<image>Which?', system=None, reply='red', images=[])
+    Chat(prompt='<image>Which?', system=None, reply='red', images=[], history=[])
     """
     roles = [role_of(turn) for turn in turns]
-    if roles not in ORDERS:
-        shown = ", ".join(roles[:6])
-        raise UserError(f"the chat's turns are {shown}; give one user turn, with at most a system turn and a reply")
-    by_role = dict(zip(roles, turns, strict=True))
-    texts = {role: text_of(turn) for role, turn in by_role.items()}
-    return Chat(texts["user"], texts.get("system"), texts.get("assistant"), images_of(by_role["user"]))
+    if not re.fullmatch("(system,)?(user,assistant,)*user(,assistant)?", ",".join(roles)):
+        shown = ", ".join(roles[:8])
+        raise UserError(f"the chat's turns are {shown}; after any system turn, user and assistant must take turns")
+    texts = list(map(text_of, turns))
+    system = texts.pop(0) if roles[0] == "system" else None
+    reply = texts.pop() if roles[-1] == "assistant" else None
+    images = [image for turn in turns if role_of(turn) == "user" for image in images_of(turn)]
+    return Chat(texts[-1], system, reply, images, history=texts[:-1])
 
 
 def role_of(turn: dict[str, Any]) -> str:

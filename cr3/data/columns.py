@@ -1,13 +1,15 @@
 """Which column of a record holds what. To read another project's files, add its names to QUESTION."""
 
+import itertools
 import re
+import string
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 from cr3.data import chats
 
 QUESTION = {  # a role, and the columns that can play it. The first that is filled does
-    "prompt": ("prompt", "problem", "question", "conversations", "messages"),
+    "prompt": ("prompt", "problem", "question", "conversations", "messages", "query", "instruction"),
     "answer": ("answer", "answers", "solution", "reward_model.ground_truth", "ground_truth", "completion"),
     "images": ("images", "image", "image_path"),
     "system": ("system",),
@@ -25,6 +27,15 @@ LAYOUTS: dict[str, Mapping[str, tuple[str, ...]]] = {
 }
 KNOWN = {name.split(".")[0] for layout in LAYOUTS.values() for names in layout.values() for name in names}
 IMAGE_ENDINGS = (".png", ".jpg", ".jpeg", ".webp", ".gif", ".bmp", ".tif", ".tiff")
+PICTURE = "(?:image|img|picture|photo|figure)"
+PLACE = "(?:first|second|third|fourth|left|right|before|after)"
+EXTRA = {  # columns that complete a question (extras.py), by their plain names
+    "more images": rf"{PICTURE}(?:_path)?_?(?:\d+|[a-h]|{PLACE})(?:_path)?|{PLACE}_{PICTURE}(?:_path)?",
+    "options": r"(?:answer_)?(?:choices|options)|candidates|(?:option|choice)_?(?:[a-z]|\d+)",
+    "reply": "response|output",
+    "history": "history",
+    "objects": "objects",
+}
 MADE = ("task", "prompt", "answer")  # what tasks.make_question() adds to a record
 NAMES_SHOWN = 12
 
@@ -78,10 +89,38 @@ class Columns:
         used = {name.split(".")[0] for name in self.names.values()}
         return [name for name in self.record if name not in used]
 
+    def extra(self, role: str) -> list[str]:
+        """The filled columns that play this role of EXTRA's, in the file's order."""
+        filled = [name for name in self.others() if not is_blank(self.record[name]) and self.record[name] != []]
+        names = [name for name in filled if re.fullmatch(EXTRA[role], plain(name))]
+        if role == "more images":
+            files = [name for name in filled if plain(name) in ("file_name", "file_names") and not self.get("images")]
+            return [name for name in filled if name in names + files and seems_an_image(self.record[name])]
+        if role == "options" and not names:
+            letters = {name.strip().upper(): name for name in filled}
+            names = [letters[letter] for letter in itertools.takewhile(letters.__contains__, string.ascii_uppercase)]
+            is_key = str(self.get("answer")).strip().upper() in letters
+            return names if len(names) > 1 and (names[0].isupper() or is_key) else []  # a and b may be a sum's terms
+        if role == "reply":
+            return names if self.get("answer") is None else []
+        if role == "history":
+            return [name for name in names if isinstance(self.record[name], list)]
+        if role == "objects" and names:
+            texts = [self.get("prompt"), self.get("answer"), *map(self.record.get, self.extra("reply"))]
+            return names if re.search("<ref-object>|<bbox>(?!.*</bbox>)", str(texts)) else []
+        return names
+
+    def alpaca_input(self) -> list[str]:
+        """The column that goes on with an "instruction", if there is one."""
+        is_alpaca = plain(self.names.get("prompt", "")) == "instruction"
+        return [
+            name for name in self.others() if is_alpaca and plain(name) == "input" and not is_blank(self.record[name])
+        ]
+
     def describe(self) -> str:
         """
         >>> Columns({"Problem": "How many?", "solution": "3", "level": "easy"}).describe()
-        'questions: "Problem" as prompt, "solution" as answer, no images; not shown to the model: "level"'
+        'questions: "Problem" as prompt, "solution" as answer, no image column; not shown to the model: "level"'
         """
         said = [f'"{name}" as {role}' for role, name in self.names.items() if role != "id"]
         if chats.is_chat(self.get("prompt")):
@@ -89,9 +128,13 @@ class Columns:
             said[0] += (
                 " (a chat, with its reply as answer)" if has_reply and "answer" not in self.names else " (a chat)"
             )
-        elif self.kind == "questions" and "images" not in self.names:
-            said.append("no images")
-        others = [name for name in self.others() if name not in MADE or self.kind == "questions"]
+        others = [name for name in self.others() if name not in MADE]
+        if self.kind == "questions":
+            extras = {role: self.extra(role) for role in EXTRA} | {"the prompt's end": self.alpaca_input()}
+            said += [f"{quoted(names)} as {role}" for role, names in extras.items() if names]
+            others = [name for name in self.others() if not any(name in names for names in extras.values())]
+            if not (chats.is_chat(self.get("prompt")) or "images" in self.names or extras["more images"]):
+                said.append("no image column")
         unused = f"; not shown to the model: {quoted(others)}" if others else ""
         return f"{self.kind}: {', '.join(said)}{unused}"
 
@@ -105,6 +148,13 @@ def is_plain_question(record: Mapping[str, Any]) -> bool:
 def is_blank(value: Any) -> bool:
     """An empty cell is None, white space or, from pandas, NaN."""
     return value is None or value != value or (isinstance(value, str) and not value.strip())
+
+
+def seems_an_image(cell: Any) -> bool:
+    first = cell[0] if isinstance(cell, list) and cell else cell
+    if isinstance(first, str):
+        return first.strip().lower().endswith(IMAGE_ENDINGS) or first.startswith("data:image/")
+    return isinstance(first, bytes) or (isinstance(first, dict) and "bytes" in first)
 
 
 def plain(name: str) -> str:

@@ -10,11 +10,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from cr3.data import datasets_library, options
 from cr3.data.chats import MARKER
 from cr3.data.columns import Columns
 from cr3.data.files import read_entries
 from cr3.data.image_digests import Known, digest_images
-from cr3.data.rows import parse_row
+from cr3.data.rows import USUAL, Reading, parse_row
 from cr3.errors import UserError
 from tasks import ImageFile, Question, Row, Triplet
 
@@ -23,52 +24,62 @@ READINGS_SHOWN = 5
 
 
 def data_file(path: Path) -> Path:
-    """A folder stands for its triplets.jsonl."""
-    if not path.is_dir():
-        return path
-    if not (path / "triplets.jsonl").exists():
-        raise UserError(f"{path} is a folder with no triplets.jsonl: give a file, or parts as '{path}/train-*.parquet'")
-    return path / "triplets.jsonl"
+    """A folder that has a triplets.jsonl stands for it."""
+    return path / "triplets.jsonl" if (path / "triplets.jsonl").exists() else path
 
 
 def read_data(
-    path: Path, needs_answers: bool = True, known: Known | None = None
+    path: Path, reading: Reading = USUAL, known: Known | None = None
 ) -> tuple[list[Row], dict[ImageFile, str]]:
     """A file's rows, and a digest of each image. All problems are raised together.
 
     Every image that is not `known` is decoded, and added to those.
     """
-    entries = parse_rows(path, needs_answers)
+    entries = parse_rows(path, reading)
     rows = [row for _, row in entries if not isinstance(row, ValueError)]
     digests = digest_images(images_of(rows), {} if known is None else known)
 
+    illustrated = set() if reading.as_typed else {row.text for row in rows if isinstance(row, Question) and row.images}
     problems = []
     for source, row in entries:
         errors = [row] if isinstance(row, ValueError) else row_errors(row, rows[0], digests)
+        if (
+            isinstance(row, Question)
+            and not row.images
+            and row.text in illustrated
+            and Columns(row.columns).get("images") is None
+        ):
+            errors.append(
+                UserError("its image is blank, and the same question has one elsewhere; give it, or [] for none")
+            )
         problems += [(source, str(error)) for error in errors]
     if problems:
         raise UserError(list_problems(path, problems, len(entries)))
-    return with_choices(rows), {image: str(digest) for image, digest in digests.items()}
+    return rows, {image: str(digest) for image, digest in digests.items()}
 
 
-def read_checked_data(
-    path: Path, needs_answers: bool, digests: Sequence[str]
-) -> tuple[list[Row], dict[ImageFile, str]]:
+def read_checked_data(path: Path, reading: Reading, digests: Sequence[str]) -> tuple[list[Row], dict[ImageFile, str]]:
     """read_data() of a file that another rank has checked, and whose images' digests it found."""
-    rows = [row for _, row in parse_rows(path, needs_answers) if not isinstance(row, ValueError)]
+    rows = [row for _, row in parse_rows(path, reading) if not isinstance(row, ValueError)]
     images = images_of(rows)
     if len(images) != len(digests):
         raise UserError(f"{path} is not the same on every node: give all of them one file")
-    return with_choices(rows), dict(zip(images, digests, strict=True))
+    return rows, dict(zip(images, digests, strict=True))
 
 
-def parse_rows(path: Path, needs_answers: bool) -> list[tuple[str, Row | ValueError]]:
+def parse_rows(path: Path, reading: Reading) -> list[tuple[str, Row | ValueError]]:
     """Where each entry stands, and its row or why it has none."""
     folder = path.absolute().parent
+    if datasets_library.is_data_set(path):
+        folder = datasets_library.name_and_split(path)[0].absolute()
+        records = datasets_library.read_entries(path, reading.splits)
+    else:
+        records = read_entries(path)
+    reading = replace(reading, kinds_of_key=options.kinds_of_key(record for _, record in records))
     entries: list[tuple[str, Row | ValueError]] = []
-    for source, record in read_entries(path):
+    for source, record in records:
         try:
-            entries.append((source, parse_row(record, folder, source, needs_answers)))
+            entries.append((source, parse_row(record, folder, source, reading)))
         except (ValueError, OSError) as error:
             entries.append((source, UserError(error)))
     if not entries:
@@ -107,13 +118,15 @@ def list_problems(path: Path, problems: Sequence[tuple[str, str]], entries: int)
 
 
 def with_choices(rows: Sequence[Row]) -> list[Row]:
-    """A question's choices are all the answers that its task has in the file."""
+    """A question without options gets all the answers that its task has in the file."""
     answers = defaultdict(set)
     for row in rows:
         if isinstance(row, Question):
             answers[row.task].add(row.answer)
     choices = {task: tuple(sorted(found)) for task, found in answers.items()}
-    return [replace(row, choices=choices[row.task]) if isinstance(row, Question) else row for row in rows]
+    return [
+        replace(row, choices=row.choices or choices[row.task]) if isinstance(row, Question) else row for row in rows
+    ]
 
 
 def describe(path: Path, rows: Sequence[Row]) -> str:
@@ -133,7 +146,9 @@ def describe(path: Path, rows: Sequence[Row]) -> str:
     return "\n".join(lines).encode(encoding, "backslashreplace").decode(encoding)
 
 
-def fingerprint(rows: Sequence[Row], digests: Mapping[ImageFile, str], own_columns: bool = False) -> str:
+def fingerprint(
+    rows: Sequence[Row], digests: Mapping[ImageFile, str], own_columns: bool = False, with_replies: bool = False
+) -> str:
     """A hash of what the rows show and say. Moving or renaming files does not change it.
 
     With `own_columns` it covers all else that a reward of the user's own can read.
@@ -145,6 +160,8 @@ def fingerprint(rows: Sequence[Row], digests: Mapping[ImageFile, str], own_colum
             content.append([shown, row.caption, row.neg_caption])
         else:
             content.append([shown, row.task, row.text, row.answer, *beyond_the_plain(row)])
+        if with_replies and isinstance(row, Question) and row.reply:
+            content[-1].append(row.reply)
         if own_columns:
             content[-1].append(unshown_columns(row))
     return hashlib.sha256(json.dumps(content, default=repr).encode()).hexdigest()[:16]

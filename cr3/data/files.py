@@ -14,7 +14,7 @@ from cr3.errors import UserError
 OTHER_FORMATS = {
     "a workbook: save its sheet as CSV UTF-8": ".xlsx .xlsm .xls .ods .numbers",
     "an archive: unpack it, and give the data file in it": ".zip .gz .tgz .tar .bz2 .xz .zst .7z",
-    "an Arrow file: save it as Parquet, with to_parquet()": ".arrow .feather",
+    "an Arrow file: give the folder that save_to_disk() wrote, or save it as Parquet": ".arrow .feather",
     "a file of Python objects: save its rows as JSONL": ".pkl .pickle .pt .npy .npz",
     "a YAML file: give the JSONL, JSON, CSV or Parquet file that holds the rows": ".yaml .yml",
     "an image: give a JSONL file whose rows name the images": " ".join(columns.IMAGE_ENDINGS),

@@ -4,7 +4,8 @@ import hashlib
 import io
 import mmap
 
-from PIL import ExifTags, Image
+import numpy as np
+from PIL import ExifTags, Image, PngImagePlugin
 
 from cr3.errors import UserError
 from tasks import ImageFile
@@ -13,6 +14,7 @@ MAX_PIXELS = 120_000_000
 MAX_ASPECT = 200  # Qwen's processor refuses a thinner strip
 BYTES_A_PIXEL = 20  # of memory, to decode an image and then shrink it for a model
 Image.MAX_IMAGE_PIXELS = MAX_PIXELS
+PngImagePlugin.MAX_TEXT_CHUNK = PngImagePlugin.MAX_TEXT_MEMORY  # 64 MB of metadata, also in one piece
 TURNS = {  # EXIF's orientation, and what sets it upright
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -43,14 +45,25 @@ def decode(source: ImageFile) -> Image.Image:
         check_room(*file.size)
         file.load()
         image = upright(file)
-    if image.mode.startswith("I"):  # 16 bits, which convert() would clip to white
-        image = image.convert("I").point(lambda value: value / 257 + 0.5)
+    if image.mode.startswith(("I", "F")):  # which convert() would clip
+        image = in_8_bits(image)
     if image.has_transparency_data:
         white = Image.new("RGBA", image.size, "white")
         image = Image.alpha_composite(white, image.convert("RGBA"))
     image = image.convert("RGB")
     image.info = {}  # or a model's processor would read the orientation again
     return image
+
+
+def in_8_bits(grey: Image.Image) -> Image.Image:
+    """16 bits have their white at 65,535. Floats and 32 bits have none, so it is the first usual one that fits."""
+    values = np.asarray(grey, dtype=np.float32)
+    finite = values[np.isfinite(values)]
+    black, most = min(0, finite.min(initial=0)), finite.max(initial=0)
+    whites = (65535,) if grey.mode.startswith("I;") else (1, 255, 65535)
+    white = next((white for white in whites if most <= white and not black), most)
+    scaled = (np.nan_to_num(values).clip(black, white) - black) * (255 / (white - black))
+    return Image.fromarray(scaled.round().astype(np.uint8))
 
 
 def upright(image: Image.Image) -> Image.Image:

@@ -3,22 +3,37 @@
 import re
 import zlib
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from cr3.data import chats
+from cr3.data import chats, extras, options
 from cr3.data.cells import clean_text, read_answers, read_image
 from cr3.data.chats import MARKER, Chat
-from cr3.data.columns import IMAGE_ENDINGS, QUESTION, Columns, is_blank, is_plain_question, quoted
+from cr3.data.columns import QUESTION, Columns, is_blank, is_plain_question, plain, quoted
 from cr3.data.records import Record
 from cr3.errors import UserError
-from tasks import ImageFile, Question, Row, Triplet, make_question
+from rewards import ANSWER, read_answer
+from tasks import ImageFile, Question, Row, Said, Triplet, make_question
 
 TRIPLET_KEYS = ("image", "caption", "neg_image", "neg_caption")
 
 
-def parse_row(record: Any, folder: Path, source: str, needs_answer: bool = True) -> Row:
+@dataclass(frozen=True)
+class Reading:
+    """How a file's rows are to be read."""
+
+    needs_answers: bool = True  # a reward of the user's own may do without
+    has_reward: bool = False
+    as_typed: bool = False  # without extras.py and options.py, and with exact answers: for a run that began so
+    splits: tuple[str, ...] = ("train",)  # of a data set that has several, the first of these
+    kinds_of_key: tuple[str, ...] = options.KINDS
+
+
+USUAL = Reading()
+
+
+def parse_row(record: Any, folder: Path, source: str, reading: Reading = USUAL) -> Row:
     """One record as a triplet or a question, or a ValueError that says what to mend."""
     if isinstance(record, ValueError):
         raise record
@@ -28,7 +43,7 @@ def parse_row(record: Any, folder: Path, source: str, needs_answer: bool = True)
     line_number = re.split(r"[: ]", source)[-1]
     name = str(label(columns.get("id"), line_number))
     if columns.kind == "questions":
-        return parse_question(columns, folder, name, source, needs_answer)
+        return parse_question(columns, folder, name, source, reading)
     if columns.kind == "choices between two captions":
         return parse_caption_choice(columns, folder, name, source)
     values = columns.values
@@ -77,7 +92,39 @@ def parse_caption_choice(columns: Columns, folder: Path, name: str, source: str)
 # Questions
 
 
-def parse_question(columns: Columns, folder: Path, name: str, source: str, needs_answer: bool) -> Question:
+def parse_question(columns: Columns, folder: Path, name: str, source: str, reading: Reading) -> Question:
+    chat = chat_of(columns)
+    if not reading.as_typed:
+        chat = extras.with_texts(chat, columns)
+    answers = question_answers(columns, chat, reading.needs_answers)
+    choices: tuple[str, ...] = ()
+    if not reading.as_typed:
+        lines, answers, choices = options.offer(
+            columns, chat.prompt, answers, reading.kinds_of_key, reading.needs_answers
+        )
+        chat = extras.with_images(replace(chat, prompt=chat.prompt + lines), columns)
+        extras.refuse_unread(chat, columns, reading.has_reward)
+
+    images = [read_image(columns.names.get("images", "images"), image, folder) for image in chat.images]
+    turns = [clean_text(columns.names["prompt"], text) for text in (*chat.history, chat.prompt)]
+    turns[1::2] = map(Said, turns[1::2])
+    return Question(
+        id=name,
+        task=clean_text("task", label(columns.get("task"), "default")),
+        parts=place_images(turns, images, strict=not is_plain_question(columns.record)),
+        answer=answers[0],
+        choices=choices,
+        source=source,
+        other_answers=tuple(answers[1:]),
+        system=system_text(columns, chat),
+        reply="" if reading.as_typed else written_reply(columns, chat),
+        by_value=not reading.as_typed,
+        columns=columns.record,
+    )
+
+
+def chat_of(columns: Columns) -> Chat:
+    """The row as a chat. Its columns of images and of answers win over what the chat itself holds."""
     if "prompt" not in columns.names:
         raise UserError(no_prompt(columns.record))
     value = columns.values["prompt"]
@@ -85,19 +132,10 @@ def parse_question(columns: Columns, folder: Path, name: str, source: str, needs
         mend = 'give one text or a chat; if the file is saved by column, save it by row (orient="records")'
         raise UserError(f'"{columns.names["prompt"]}" holds several values; {mend}')
     chat = chats.read_chat(value) if chats.is_chat(value) else Chat(value)
+    cell = columns.get("images")
+    images = cell if isinstance(cell, list) or cell is None else [cell]
     prompt = clean_text(columns.names["prompt"], chat.prompt)
-    images = question_images(columns, chat, folder)
-    answer, *other_answers = question_answers(columns, chat, needs_answer)
-    return Question(
-        id=name,
-        task=clean_text("task", label(columns.get("task"), "default")),
-        parts=place_images(prompt, images, strict=not is_plain_question(columns.record)),
-        answer=answer,
-        source=source,
-        other_answers=tuple(other_answers),
-        system=system_text(columns, chat),
-        columns=columns.record,
-    )
+    return replace(chat, prompt=prompt, images=images or chat.images, reply=columns.values.get("answer", chat.reply))
 
 
 def no_prompt(record: Mapping[str, Any]) -> str:
@@ -109,43 +147,31 @@ def no_prompt(record: Mapping[str, Any]) -> str:
     return f"the filled columns are {quoted(name for name in record if record[name] is not None) or 'none'}; {wanted}"
 
 
-def question_images(columns: Columns, chat: Chat, folder: Path) -> list[ImageFile]:
-    cell = columns.get("images")
-    if cell is None and not chat.images:
-        refuse_unread_images(columns)
-        return []
-    listed = chat.images if cell is None else cell
-    if not isinstance(listed, list):
-        listed = [listed]
-    return [read_image(columns.names.get("images", "images"), image, folder) for image in listed or chat.images]
-
-
-def refuse_unread_images(columns: Columns) -> None:
-    """A question may have no image. But one whose image is in a column of another name must not be asked blind."""
-    for name in columns.others():
-        cell = columns.record[name]
-        first = cell[0] if isinstance(cell, list) and cell else cell
-        is_embedded = isinstance(first, bytes) or (isinstance(first, dict) and "bytes" in first)
-        is_named = isinstance(first, str) and first.lower().endswith(IMAGE_ENDINGS)
-        if is_embedded or is_named:
-            raise UserError(f'"{name}" seems to hold an image, and is not read as one; name that column "images"')
-        if name.lower() in ("video", "videos") and cell:
-            raise UserError(f'"{name}" holds a video, and cr3 reads only images; give its frames as "images"')
-
-
 def question_answers(columns: Columns, chat: Chat, needs_answer: bool) -> list[str]:
     """With a reward of the user's own, a row may have no answer that can be read. It is then ""."""
-    role = "answer" if "answer" in columns.names else "prompt"
-    value = columns.values.get("answer", chat.reply)
+    name = columns.names.get("answer") or next(iter(columns.extra("reply")), columns.names["prompt"])
     try:
-        if value is None:
+        if chat.reply is None:
             wanted = " or ".join(QUESTION["answer"])
             raise UserError(f"missing answer among {quoted(columns.record)}; name it {wanted}, or give --reward")
-        return read_answers(columns.names[role], value)
+        return read_answers(name, chat.reply)
     except ValueError:
         if needs_answer:
             raise
         return [""]
+
+
+def written_reply(columns: Columns, chat: Chat) -> str:
+    """The first text that has reasoning beside its answer: the answer's own, the chat's reply, or a like column's."""
+    own = chats.read_chat(columns.values["prompt"]).reply if chats.is_chat(columns.values["prompt"]) else None
+    alike = [
+        cell for name, cell in columns.record.items() if plain(name) in (*QUESTION["answer"], "response", "output")
+    ]
+    for cell in (chat.reply, own, *alike):
+        text = chats.text_of(cell[0]) if chats.is_chat(cell) else cell
+        if isinstance(text, str) and read_answer(text) and ANSWER.sub("", text).strip():
+            return clean_text("reply", text)
+    return ""
 
 
 def system_text(columns: Columns, chat: Chat) -> str:
@@ -156,19 +182,22 @@ def system_text(columns: Columns, chat: Chat) -> str:
     return clean_text("system", value)
 
 
-def place_images(prompt: str, images: Sequence[ImageFile], strict: bool) -> tuple[str | ImageFile, ...]:
-    """Each image at its marker, or all before a prompt with none. Unless `strict`, markers that do not fit are text.
+def place_images(turns: Sequence[str], images: Sequence[ImageFile], strict: bool) -> tuple[str | ImageFile, ...]:
+    """Each image at its marker, or all before a chat with none. Unless `strict`, markers that do not fit are text.
 
-    >>> place_images("Is <image> in <image>?", [b"cat", b"room"], strict=True)
+    >>> place_images(["Is <image> in <image>?"], [b"cat", b"room"], strict=True)
     ('Is ', b'cat', ' in ', b'room', '?')
     """
-    markers = prompt.count(MARKER)
+    markers = sum(text.count(MARKER) for text in turns[::2])
     if markers and markers != len(images) and strict:
         raise UserError(f"the prompt places {markers} image(s), and the row has {len(images)}; mark each, or none")
     if markers != len(images):
-        return (*images, prompt)
-    first, *texts = prompt.split(MARKER)
-    parts: list[str | ImageFile] = [first]
-    for image, text in zip(images, texts, strict=True):
-        parts += [image, text]
+        return (*images, *turns)
+    left = iter(images)
+    parts: list[str | ImageFile] = []
+    for turn in turns:
+        first, *texts = [turn] if isinstance(turn, Said) else turn.split(MARKER)
+        parts.append(first)
+        for text in texts:
+            parts += [next(left), text]
     return tuple(part for part in parts if part != "")

@@ -15,12 +15,13 @@ from typing import Any
 from cr3.data import dataset
 from cr3.data.dataset import read_data
 from cr3.data.records import Record, read_records
+from cr3.data.rows import Reading
 from cr3.data.tables import read_parquet, read_table
 from cr3.errors import UserError
 from cr3.evaluation.benchmark_cells import is_true, option_key, text_cell, whole_number
 from cr3.evaluation.benchmark_files import Missing, convert, find, image_finder, read_zipped
 from cr3.evaluation.completeness import check_complete, check_no_repeats
-from cr3.evaluation.scoring import YES_NO, Item
+from cr3.evaluation.scoring import YES_NO, Item, is_taken
 from cr3.evaluation.sugarcrepe_files import category_files, read_rows
 from cr3.evaluation.vlmevalkit import TSV_FILES, vlmevalkit
 from tasks import ImageFile, Question, Triplet, all_questions, make_question
@@ -45,10 +46,6 @@ WHERE |= {
     for name, file in TSV_FILES.items()
 }
 GENERAL = (*TSV_FILES, "vsr", "tallyqa")  # those of the paper's Table 4, which are not like its three tasks
-TAKEN = (  # in results.json
-    "accuracy questions unreadable cut_off limit bare_word blind likelihood"
-    " think instruction max_pixels max_new_tokens bf16"
-).split()
 MMVP_OPTIONS = re.compile(r"(?is)\s*\(a\)\s*(.*?)\s*\(b\)\s*(.*?)\s*")  # "(a) Open (b) Closed"
 
 
@@ -230,22 +227,23 @@ def tallyqa(path: Path) -> list[Item]:
     return convert(rows, to_items)
 
 
-def own_questions(path: Path) -> list[Item]:
+def own_questions(path: Path, has_reward: bool = False) -> list[Item]:
     """The headline is the accuracy over all questions, and each task has its own."""
     path = dataset.data_file(path)
-    rows, _ = read_data(path)
+    rows, _ = read_data(path, Reading(not has_reward, has_reward, splits=("test", "validation", "val", "dev")))
     if os.environ.get("RANK", "0") == "0":
         print(dataset.describe(path, rows))
     ids_differ = len({row.id for row in rows}) == len(rows)
     rows = [row if ids_differ else replace(row, id=str(number)) for number, row in enumerate(rows, 1)]
 
     items = []
-    for question in all_questions(rows):
+    for question in all_questions(dataset.with_choices(rows)):  # for --likelihood
         unit = question.id
         if not isinstance(rows[0], Question):  # a triplet is asked in each task
             question = replace(question, id=f"{unit}-{question.task}")
         groups = {"accuracy": question.id, metric_name(question.task): question.id}
-        items.append(Item(question, unit, groups, options={}, rule="exact", golds=question.answers))
+        rule = "value" if question.by_value else "exact"
+        items.append(Item(question, unit, groups, options={}, rule=rule, golds=question.answers))
     return items
 
 
@@ -254,7 +252,7 @@ def metric_name(task: str) -> str:
     >>> metric_name("counting"), metric_name("score")
     ('counting', 'task score')
     """
-    return f"task {task}" if task in TAKEN or task.startswith(("score", "chose_", "ranked")) else task
+    return f"task {task}" if is_taken(task) else task
 
 
 LOADERS: dict[str, Callable[[Path], list[Item]]] = {
@@ -279,10 +277,10 @@ def kind(name: str) -> str:
     return name.split("-")[0]
 
 
-def load(name: str, path: Path, limit: int | None = None) -> list[Item]:
+def load(name: str, path: Path, limit: int | None = None, has_reward: bool = False) -> list[Item]:
     """The benchmark's items: all, or the first `limit` and the rest of their groups."""
     try:
-        items = LOADERS[name](path)
+        items = own_questions(path, has_reward) if has_reward else LOADERS[name](path)
         units = {item.unit for item in items[:limit]}
         items = [item for item in items if item.unit in units]
         if not items:

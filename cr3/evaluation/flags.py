@@ -23,6 +23,9 @@ def parse(argv: Sequence[str] | None, description: str | None = None) -> argpars
     names = [name for name, _ in args.benchmark + args.score]
     if len(set(names)) < len(names):
         parser.error("a name is given twice: label them, as in triplets-raw=A and triplets-filtered=B")
+    has_replies_to_judge = only_asks and not args.likelihood and "questions" in map(kind, names)
+    if (args.reward or args.batch_reward) and not has_replies_to_judge:
+        parser.error("a reward judges the replies to --benchmark questions=FILE, without --likelihood")
     if args.instruction is not None and args.think is False:
         parser.error("--instruction is what --think adds: leave out --no-think")
     return args
@@ -31,7 +34,8 @@ def parse(argv: Sequence[str] | None, description: str | None = None) -> argpars
 def settle(args: argparse.Namespace, trained_to_think: bool | None, trained_instruction: str | None) -> None:
     """Fill in the defaults that depend on the model."""
     if args.think is None:
-        args.think = bool(trained_to_think) or args.instruction is not None
+        is_before_grpo = trained_to_think is None and bool(args.reward or args.batch_reward)
+        args.think = bool(trained_to_think) or args.instruction is not None or is_before_grpo
     if args.think and args.instruction is None:
         args.instruction = trained_instruction
     if args.max_new_tokens is None:
@@ -73,6 +77,9 @@ def make_parser(description: str | None) -> argparse.ArgumentParser:
     add("--max-new-tokens", **count, help="the longest reply (default: 1024 with --think, else 128)")
     add("--max-pixels", **count, help="an image (default: as trained, else 262144; general benchmarks: the source's)")
     add("--cuda-graphs", **switch, default=True, help="on a GPU, decode by replaying CUDA graphs (default: on)")
+    reward = parser.add_mutually_exclusive_group().add_argument
+    reward("--reward", metavar="FILE:FUNCTION", help="judge `questions` as train.py's does (default: by their answers)")
+    reward("--batch-reward", metavar="FILE:FUNCTION", help="the same, called once on a rank's replies (default: none)")
     precision = parser.add_mutually_exclusive_group().add_argument
     precision("--fp32", action="store_true", help="not bf16, on a GPU (default: off)")
     precision("--bf16", action="store_true", help="bf16 on a CPU too: faster if it has it (default: off)")

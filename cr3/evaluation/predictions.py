@@ -19,7 +19,7 @@ from cr3.stored import evaluations
 from tasks import Question
 
 COLUMNS = ["index", "question", "answer", "prediction", "scoring", "read", "right"]
-RULES = ("option", "number", "exact", "open", "text", "formula")
+RULES = ("option", "number", "exact", "value", "open", "text", "formula", "reward")
 
 
 def write_predictions(
@@ -30,11 +30,11 @@ def write_predictions(
         writer = csv.writer(out, delimiter="\t")
         writer.writerow([*COLUMNS, "log_probs"] if log_probs else COLUMNS)
         for index, (item, reply) in enumerate(zip(items, replies, strict=True)):
-            scoring = dict(vars(item))
+            scoring = {name: value for name, value in vars(item).items() if name != "terms" or value}
             question = scoring.pop("question")
             read, right = judge(item, reply, bare_word)
             cells = [question.id, question.text, question.answer, reply, json.dumps(scoring)]
-            cells += [read or "", "1" if right else "0"]
+            cells += [read or "", f"{right:g}"]
             if log_probs:
                 cells.append(json.dumps(log_probs[index]))
             writer.writerow(map(as_text, cells))
@@ -80,6 +80,9 @@ def scoring_cell(cell: str) -> dict[str, Any]:
     match fields:
         case {"unit": str(), "groups": dict(groups), "options": dict(options)} if groups:
             texts = [*groups.values(), *options.values(), *fields.get("golds", [])]
-            if fields.get("rule", "option") in RULES and all(isinstance(text, str) for text in texts):
+            is_judged = fields.get("rule") != "reward" or (
+                fields.get("golds") and "accuracy" in fields.get("terms", ())
+            )
+            if fields.get("rule", "option") in RULES and is_judged and all(isinstance(text, str) for text in texts):
                 return fields
     raise UserError("the scoring cell is not as evaluate.py wrote it")

@@ -2,6 +2,7 @@
 
 import argparse
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from tqdm import tqdm
@@ -11,6 +12,8 @@ from cr3.data.records import read_object
 from cr3.evaluation import out_folder
 from cr3.evaluation.out_folder import Reply
 from cr3.evaluation.scoring import Item
+from cr3.own_reward import OwnReward
+from cr3.reading.values import in_tags
 from cr3.stored import evaluations
 from tasks import Question
 
@@ -42,6 +45,15 @@ def collect(
     for share in fsdp.gather(new):
         known |= share
     return [known[key] for key in keys]
+
+
+def judged(reward: OwnReward, items: Sequence[Item], replies: Sequence[Reply], think: bool) -> list[Item]:
+    """The items, with the terms of their replies. The reward is called as in a validation: on each rank's share."""
+    texts = [[reply.text if think else in_tags(reply.text)] for reply in fsdp.my_share(replies)]
+    mine = reward(texts, [item.question for item in fsdp.my_share(items)])
+    scores = [terms for share in fsdp.gather(mine, "the reward") for [terms] in share]
+    scored = zip(items, replies, scores, strict=True)
+    return [replace(item, rule="reward", golds=[reply.text], terms=terms) for item, reply, terms in scored]
 
 
 def make_batches(items: Sequence[Item], batch_size: int) -> list[list[int]]:

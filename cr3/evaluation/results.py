@@ -18,6 +18,7 @@ from cr3.folders import Folder
 Results = dict[str, dict[str, Any]]  # benchmark -> metric -> value
 PROTOCOL = ("limit", "bare_word", "blind", "likelihood")  # flags that a result notes if given: they change its meaning
 ASKED = ("think", "instruction", "max_pixels", "max_new_tokens", "bf16", "blind", "likelihood", "cut_off")
+ASKED += ("reward_function",)
 
 
 def how_asked(args: argparse.Namespace, max_pixels: int, dtype: str) -> dict[str, Any]:
@@ -42,6 +43,8 @@ def save_and_report(
         log_probs = list(map(json.loads, texts))
         texts = list(map(controls.likeliest, log_probs))
         more |= controls.ranking(kind(name), items, log_probs)
+    if items[0].rule == "reward":
+        more["reward_function"] = args.reward or args.batch_reward
     if known := [reply.cut_off for reply in replies if reply.cut_off is not None]:
         more["cut_off"] = 100 * sum(known) / len(known)
     with Folder(args.out, "evaluate").writing(f"{name}.tsv") as file:

@@ -7,14 +7,17 @@ import math
 import re
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from statistics import fmean
 from typing import Any
 
 import numpy as np
 
-from cr3.evaluation.reading.options import read_option
-from cr3.evaluation.reading.results import Verdict, first_number, judge_open
-from cr3.evaluation.reading.text import contains, final_text, only
+from cr3.errors import UserError
+from cr3.reading.options import read_option
+from cr3.reading.results import Verdict, first_number, judge_open
+from cr3.reading.text import contains, final_text, only
+from cr3.reading.values import in_tags, same_value
 from tasks import Question
 
 MME_REASONING = ("code_reasoning", "commonsense_reasoning", "numerical_calculation", "text_translation")
@@ -35,6 +38,10 @@ TABLE_3 = [  # the seven figures that the paper averages
     ("cola", "image"),
     ("cola", "group"),
 ]
+TAKEN = (  # in results.json
+    "accuracy questions unreadable cut_off limit bare_word blind likelihood"
+    " think instruction max_pixels max_new_tokens bf16 reward_function"
+).split()
 BOOTSTRAP_SAMPLES = 2000
 YES_NO = {"Yes": "", "No": ""}  # options whose labels say it all
 OFFICIAL_YES_NO = ("mme", "hallusionbench")  # their own rule: one of the two words, anywhere, without the other
@@ -46,15 +53,16 @@ class Item:
     unit: str  # the independent example that it is part of: what --limit keeps whole and intervals resample
     groups: dict[str, str]  # metric -> the group that it must be right with
     options: dict[str, str]  # label -> text
-    rule: str = "option"  # or: number, exact, open, text, formula
-    golds: Sequence[str] = ()  # for the last four: any one of these is right
+    rule: str = "option"  # or: number, exact, value, open, text, formula, reward
+    golds: Sequence[str] = ()  # any one of these is right. For a reward, it is the reply that was judged
+    terms: dict[str, float] = field(default_factory=dict)  # what a reward gave that reply
 
 
 # Judging one reply.
 
 
-def judge(item: Item, reply: str, bare_word: bool = False) -> Verdict:
-    """What the reply says (None if that cannot be read), and whether it is right."""
+def judge(item: Item, reply: str, bare_word: bool = False) -> tuple[str | None, float]:
+    """What the reply says (None if that cannot be read), and whether it is right: by a reward, perhaps in part."""
     text = final_text(reply)
     if item.rule == "option" and bare_word:
         read = only(label for label in item.options if label.lower() == text.lower())
@@ -64,8 +72,14 @@ def judge(item: Item, reply: str, bare_word: bool = False) -> Verdict:
         read = read_option(reply, item.options)
     elif item.rule == "number":
         read = first_number(text)
-    elif item.rule == "exact":
-        return judge_exact(reply, item.golds)
+    elif item.rule in ("exact", "value"):
+        return judge_own(reply, item.golds, item.rule)
+    elif item.rule == "reward":
+        if reply.split() != item.golds[0].split():
+            raise UserError(
+                f"prediction {item.question.id} is not the one that its reward judged: ask with --model again"
+            )
+        return text or None, item.terms["accuracy"]
     elif item.rule == "open":
         return judge_open(text, item.golds, item.question.text)
     else:
@@ -73,16 +87,16 @@ def judge(item: Item, reply: str, bare_word: bool = False) -> Verdict:
     return read, read == item.question.answer
 
 
-def judge_exact(reply: str, golds: Sequence[str]) -> Verdict:
-    """As training's validation: the answer equals a gold one, ignoring case. Without tags it may end in a full stop.
+def judge_own(reply: str, golds: Sequence[str], rule: str) -> Verdict:
+    """As training's validation: a triplet's question by Eq. 3, and a user's own by value too.
 
-    >>> judge_exact("Three.", ["3", "three"]), judge_exact("<answer>3 or 4</answer>", ["3"])
-    (('Three.', True), ('3 or 4', False))
+    >>> judge_own("Three.", ["3"], "value"), judge_own("<answer>A.</answer>", ["A"], "exact")
+    (('Three.', True), ('A.', False))
     """
     text = final_text(reply)
-    forms = {text} if "<answer>" in reply else {text, text.removesuffix(".")}
-    right = any(form.casefold() == gold.casefold() for form in forms for gold in golds)
-    return text or None, right
+    answer = final_text(in_tags(reply))
+    is_exact = any(gold.casefold() in (text.casefold(), answer.casefold()) for gold in golds)
+    return text or None, is_exact or (rule == "value" and any(same_value(answer, gold) for gold in golds))
 
 
 def judge_ocr(text: str, golds: Sequence[str], rule: str) -> Verdict:
@@ -122,16 +136,25 @@ def score(benchmark: str, items: Sequence[Item], replies: Sequence[str], bare_wo
     results["score_high"] = float(high)
     results["questions"] = len(items)
     results["unreadable"] = 100 * reads.count(None) / len(items)
-    return results | chosen_shares(items, reads)
+    results |= chosen_shares(items, reads)
+    for term in dict.fromkeys(term for item in items for term in item.terms if term != "accuracy"):
+        name = f"reward/{term}" if term in results or is_taken(term) else term
+        results[name] = fmean(item.terms[term] for item in items if term in item.terms)
+    return results
 
 
-def tally(items: Sequence[Item], right: Sequence[bool]) -> tuple[list[str], np.ndarray]:
+def is_taken(name: str) -> bool:
+    """In results.json, by a figure of ours."""
+    return name in TAKEN or name.startswith(("score", "chose_", "ranked"))
+
+
+def tally(items: Sequence[Item], right: Sequence[float]) -> tuple[list[str], np.ndarray]:
     """The metrics' names, and [units, metrics, 2]: the groups that are wholly right, and all groups."""
-    wholly_right: dict[tuple[str, str, str], bool] = {}
+    wholly_right: dict[tuple[str, str, str], float] = {}
     for item, correct in zip(items, right, strict=True):
         for metric, group in item.groups.items():
             key = (item.unit, metric, group)
-            wholly_right[key] = wholly_right.get(key, True) and correct
+            wholly_right[key] = min(wholly_right.get(key, 1), correct)
 
     units = sorted({unit for unit, _, _ in wholly_right})
     unit_index = {unit: index for index, unit in enumerate(units)}

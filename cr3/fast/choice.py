@@ -11,6 +11,7 @@ from cr3.fast.families import why_not
 from cr3.fast.features import Features
 from cr3.fast.gpu.graphs import Graphs
 from cr3.fast.policy import FastPolicy
+from cr3.model.image_sizes import enlargement
 from cr3.model.loading import load_model
 from cr3.model.prompts import Processor
 from policy import Policy
@@ -29,6 +30,8 @@ def load_policy(
     def load(kind: type[Policy]) -> Policy:
         return kind(load_model(processor.name, merge), processor, device, dtype)
 
+    if line := enlargement(processor.stock, processor.config, processor.max_pixels):
+        fsdp.say(line)
     policy = load(Policy)
     if reason := why_not(processor.config):
         refuse_if_unsound(policy)

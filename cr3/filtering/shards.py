@@ -11,15 +11,16 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from cr3.data.datasets_library import HUB_NAME
 from cr3.data.files import read_entries
 from cr3.data.rows import parse_row
-from cr3.errors import UserError, first_line
+from cr3.errors import UserError
+from cr3.filtering import hub
 from tasks import Triplet
 
 MEMBERS = ("image", "neg_image", "caption", "neg_caption")
 # A key, a member and perhaps an extension: "0/123.neg_image.jpg" has the key "0/123" and the member "neg_image".
 MEMBER_NAME = re.compile(r"(.+)\.(image|neg_image|caption|neg_caption)(?:\.\w+)?")
-HUB_NAME = re.compile(r"\w[\w.-]*/[\w.-]+")  # such as "TripletCLIP/TripletCLIP-High-Quality"
 TAR_ENDINGS = (".tar", ".tar.gz", ".tgz")
 ROWS_PER_SHARD = 256  # for a list of rows: an interruption loses at most this much work
 
@@ -34,6 +35,7 @@ class Shard:
     size: int = 0  # bytes to download
     first: int = 0  # entry i is the source's row first + i * stride
     stride: int = 1
+    fetch: Callable[[Path], object] | None = None  # downloads it ahead of open(), with the same folder
 
 
 def find_shards(source: str, images: Path | None = None, keep_downloads: bool = False) -> list[Shard]:
@@ -125,7 +127,7 @@ def packed_tars(files: Sequence[Path], folders: Iterable[Path]) -> list[Path]:
 
 
 def tar_stem(tar: Path) -> str:
-    return tar.name.split(".tar")[0]
+    return re.sub(r"\.(tar|tar\.gz|tgz)$", "", tar.name)
 
 
 def is_metadata(file: Path) -> bool:
@@ -187,36 +189,18 @@ def members_entry(shard: str, key: str, members: dict[str, Path]) -> Entry:
 
 
 def hub_shards(repo: str, keep: bool) -> list[Shard]:
-    from huggingface_hub import HfApi
-
-    try:
-        info = HfApi().dataset_info(repo, files_metadata=True)
-    except Exception as error:  # the hub client's errors have no common base
-        problem = f"{repo} is no file or folder here, and the hub did not list it"
-        advice = "check the name, the network and `hf auth login`"
-        raise UserError(f"{problem}: {advice} ({first_line(error)})") from error
-    revision = info.sha or "main"
-    files = info.siblings or []
+    revision, files = hub.listing(repo)
     tars = [file for file in files if file.rfilename.endswith(TAR_ENDINGS)]
-    tars.sort(key=lambda tar: natural(tar.rfilename))
-
     shards = []
-    for tar in tars:
+    for tar in sorted(tars, key=lambda tar: natural(tar.rfilename)):
         version = f"{repo} {tar.blob_id} {tar.size}"
-        opener = partial(open_download, repo, revision, tar.rfilename, keep)
-        shards.append(Shard(tar.rfilename, version, opener, size=tar.size or 0))
+        fetch = partial(hub.download, repo, revision, tar.rfilename, keep)
+        shards.append(Shard(tar.rfilename, version, partial(open_download, fetch), tar.size or 0, fetch=fetch))
     return shards
 
 
-def open_download(repo: str, revision: str, name: str, keep: bool, scratch: Path) -> list[Entry]:
-    from huggingface_hub import hf_hub_download
-
-    folder = None if keep else scratch / "download"  # None is the hub's own cache
-    try:
-        tar = hf_hub_download(repo, name, repo_type="dataset", revision=revision, local_dir=folder)
-    except Exception as error:  # the hub client's errors have no common base
-        raise UserError(f"could not download {name} ({first_line(error)}): run the same command to continue") from error
-    return open_tar(Path(tar), scratch)
+def open_download(fetch: Callable[[Path], Path], scratch: Path) -> list[Entry]:
+    return open_tar(fetch(scratch), scratch)
 
 
 # Lists of rows.

@@ -2,6 +2,7 @@
 
 import shutil
 from collections.abc import Callable, Iterator, Sequence
+from multiprocessing.pool import ThreadPool
 from pathlib import Path
 
 from tqdm import tqdm
@@ -27,7 +28,15 @@ def take_turns(
     filter_shard: FilterShard,
 ) -> Iterator[Share]:
     """Go on until the sample has `size` entries. Every rank yields every shard that is used, with its quota."""
-    scratch = scratch_folder(out, RANK)
+    downloads = {}  # by the turn that they are for
+
+    def scratch_of(start: int) -> Path:
+        return scratch_folder(out, RANK) / str(start)
+
+    def fetch_ahead(start: int) -> None:
+        for shard in shards[start + RANK :][:1]:
+            if shard.fetch and not scores_file(shard).exists():
+                downloads[start] = pool.apply_async(shard.fetch, [scratch_of(start)])
 
     def take_turn(start: int, left: int) -> list[int]:
         """Filter this rank's shard of the turn. Returns every rank's quota."""
@@ -36,23 +45,26 @@ def take_turns(
             return quotas_of(gather(name, 0), left)
         shard = shards[start + RANK]
         file = scores_file(shard)
-        entries, records = open_or_resume(shard, file, scratch)
+        if start in downloads:
+            downloads.pop(start).get()
+        entries, records = open_or_resume(shard, file, scratch_of(start))
         quotas = quotas_of(gather(name, len(records)), left)
+        if sum(quotas) < left:
+            fetch_ahead(start + RANKS)
         wanted = sample_of(shard, len(records), quotas[RANK], seed)
         if any(rule(records[index]) is None for index in wanted):
-            entries = entries or shard.open(scratch)
+            entries = entries or shard.open(scratch_of(start))
             filter_shard(entries, records, wanted, f"images/{file.stem}")
             save_scores(file, shard, records)
         return quotas
 
     left = size
     total = size if shards[0].size else None  # a local source may be far smaller than the sample
-    with tqdm(total=total, unit=" triplets", disable=RANK > 0) as bar:
+    with tqdm(total=total, unit=" triplets", disable=RANK > 0) as bar, ThreadPool(1) as pool:
         for start in range(0, len(shards), RANKS):
-            shutil.rmtree(scratch, ignore_errors=True)
-            scratch.mkdir(parents=True)
+            scratch_of(start).mkdir(parents=True, exist_ok=True)
             quotas = take_turn(start, left)
-            shutil.rmtree(scratch)
+            shutil.rmtree(scratch_of(start))
             for rank, quota in enumerate(quotas):
                 if quota:
                     yield shards[start + rank], quota

@@ -37,6 +37,19 @@ def own_pixels(processor: Any, config: Any) -> int:
     return MAX_PIXELS
 
 
+def enlargement(processor: Any, config: Any, max_pixels: int) -> str | None:
+    """A line to say so, if the processor makes far more pixels of a shrunk image."""
+    if config.model_type in KNOBS:
+        return None
+    side = min(math.isqrt(max_pixels), 4096)
+    values = processor.image_processor([[Image.new("RGB", (side, side), "white")]], return_tensors="pt")
+    frames = getattr(processor.image_processor, "temporal_patch_size", 1)
+    pixels = int(values["pixel_values"].count_nonzero()) // (3 * frames) if "pixel_values" in values else 0  # 0 pads
+    if pixels <= 1.25 * max_pixels:
+        return None
+    return f"Images are shrunk to {max_pixels:,} pixels, but this model's processor then enlarges them, to {pixels:,}"
+
+
 def shrink(image: Image.Image, max_pixels: int) -> Image.Image:
     """
     >>> shrink(Image.new("RGB", (400, 100)), 10_000).size

@@ -9,7 +9,7 @@ from torch import Tensor
 from cr3.errors import UserError
 from cr3.fsdp import on_first_rank
 from cr3.model import checkpoint_files, lora, sources
-from cr3.stored.runs import read_config
+from cr3.stored.runs import is_dithered, read_config
 
 PREFIX = "model."  # a checkpoint has the Policy's names
 
@@ -28,6 +28,9 @@ def apply_checkpoint(model: Any, folder: Path, merge: bool = True) -> None:
         else:
             raise UserError(f"{folder} was not trained from {model.name_or_path}, which has no {name} of {list(shape)}")
     checkpoint_files.load(folder, state)
+    if is_dithered(read_config(sources.run_of(folder))):
+        for name, parameter in model.named_parameters():
+            parameter.near_the_grid &= PREFIX + name not in state
     if merge:
         merge_adapters(parameters, state)
     else:

@@ -24,7 +24,9 @@ def read_run(folder: Path, name: str) -> Run:
     config_file = folder / "config.json"
     metrics_file = folder / "metrics.jsonl"
     if not config_file.exists() or not metrics_file.exists():
-        raise UserError(f"{folder} has no config.json and metrics.jsonl: give the --out folder of train.py")
+        raise UserError(
+            f"{folder} has no config.json and metrics.jsonl: give the --out folder of train.py or evaluate.py"
+        )
     metrics = read_checked(metrics_file, fault_in_metrics)
     return Run(
         name=name,
@@ -71,7 +73,7 @@ def fault_in_metrics(record: Record) -> str | None:
     if not is_figure(record.get("step")):
         return '"step" is missing or not a number'
     if is_validation(record):
-        for key in ("val", "mix"):
+        for key in ("val", "mix", "val_terms"):
             if not isinstance(record.get(key, {}), dict):
                 return f'"{key}" is not an object with a figure for each task'
     return None

@@ -1,9 +1,10 @@
 """Whether a run's checkpoints and export will fit on their disks, and what to say when a write fails."""
 
+import contextlib
 import errno
 import os
 import shutil
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from cr3 import folders
@@ -14,7 +15,6 @@ from cr3.training import run_folder
 from cr3.training.learner import Learner
 from cr3.training.settings import Settings
 
-FP32 = 4  # bytes a number
 HEADER_BYTES = 2000  # of each shard of a tensor in a checkpoint, with its entry in the index
 
 
@@ -28,35 +28,51 @@ class Need:
     reused: int  # of those, what is there already or will be deleted to make room
 
 
-def check_run(settings: Settings, learner: Learner, steps_done: int) -> None:
+def check_run(settings: Settings, learner: Learner, steps_done: int, more_saves: int = 0) -> None:
     headers = HEADER_BYTES * world_size()
-    checkpoint_bytes = sum(headers + tensor.numel() * tensor.element_size() for tensor in learner.state().values())
-    export_bytes = FP32 * sum(parameter.numel() for parameter in learner.policy.model.parameters())  # with adapters
-    check([checkpoints_need(settings, checkpoint_bytes, steps_done), export_need(settings, export_bytes)])
+    sizes = {name: headers + tensor.numel() * tensor.element_size() for name, tensor in learner.state().items()}
+    weights = sum(size for name, size in sizes.items() if "/" not in name)
+    model = learner.policy.model
+    dtypes = model.stored_dtypes  # an adapter has none
+    exported = sum(each.numel() * dtypes.get(name, each.dtype).itemsize for name, each in model.named_parameters())
+    saves = saves_to_come(settings, steps_done) + more_saves
+    check([checkpoints_need(settings, sum(sizes.values()), weights, saves), export_need(settings, exported)])
 
 
-def checkpoints_need(settings: Settings, size: int, steps_done: int) -> Need:
-    """An old checkpoint is deleted only once the new one is whole."""
+def has_room_for_more(settings: Settings, learner: Learner, steps_done: int) -> bool:
+    """Whether a running run can save once more than it had planned."""
+    with contextlib.suppress(UserError):
+        check_run(replace(settings, overwrite=False), learner, steps_done, more_saves=1)
+        return True
+    return settings.skip_disk_check
+
+
+def checkpoints_need(settings: Settings, size: int, weights: int, saves: int) -> Need:
+    """An old checkpoint is deleted only once the new one is whole. The best may stay, as its `weights` or whole."""
     folder = settings.folder / "checkpoints"
     present = [part for part in run_folder.checkpoints_of(settings.folder) if part.own() and not part.path.is_symlink()]
-    saves = saves_to_come(settings, steps_done)
     if not saves:
         return Need(folder, training=0, exporting=0, reused=0)
     count = saves if settings.overwrite else saves + len(present)
-    kept = settings.keep + settings.keep_best
+    best = (size if settings.keep_best else weights) * validates(settings)
     first_save = 1 if settings.overwrite else 1 + len(present)  # there may be more than are to be kept
-    most = max(first_save, min(count, kept + 1))
+    training = max(first_save * size, min(count, settings.keep + 1) * size + best * (count > settings.keep + 1))
+    exporting = min(count, settings.keep) * size + best * (count > settings.keep)
     reused = sum(map(bytes_of, present)) + left_by_a_kill(folder / "step")
-    return Need(folder, training=most * size, exporting=min(count, kept) * size, reused=reused)
+    return Need(folder, training, exporting, reused)
 
 
 def saves_to_come(settings: Settings, steps_done: int) -> int:
-    """At most: with --keep-best, any validation may be the best so far."""
+    """At most: any validation may be the best so far."""
     count = 0
     for step in range(steps_done + 1, settings.last_step + 1):
-        may_be_best = settings.keep_best and (step - settings.format_warmup) % settings.eval_every == 0
+        may_be_best = validates(settings) and (step - settings.format_warmup) % settings.eval_every == 0
         count += may_be_best or step % settings.save_every == 0 or step == settings.last_step
     return count
+
+
+def validates(settings: Settings) -> bool:
+    return bool(settings.val_size or settings.val_data)
 
 
 def export_need(settings: Settings, size: int) -> Need:

@@ -83,7 +83,7 @@ def estimate(shape: Shape, settings: Settings, ranks: int, on_gpu: bool) -> floa
     number = 2 if settings.dtype == "bf16" else FP32
     whole = shape.decoder.parameters + shape.tower.parameters
     frozen_tower = shape.tower.parameters if settings.freeze_vision or settings.lora_rank else 0
-    trained = settings.lora_rank * trained_depth(shape, settings) * shape.decoder.inside or whole - frozen_tower
+    trained = trained_parameters(shape, settings)
     has_reference = bool(settings.beta and settings.method == "grpo" and not settings.lora_rank)
     frozen_copies = has_reference + bool(settings.lora_rank)
 
@@ -99,6 +99,12 @@ def estimate(shape: Shape, settings: Settings, ranks: int, on_gpu: bool) -> floa
         resident += lent + cache
         lent = 0
     return RUNTIME + resident + max(lent + cache + passing, update)
+
+
+def trained_parameters(shape: Shape, settings: Settings) -> int:
+    if settings.lora_rank:
+        return settings.lora_rank * trained_depth(shape, settings) * shape.decoder.inside
+    return shape.decoder.parameters + shape.tower.parameters * (not settings.freeze_vision)
 
 
 def trained_depth(shape: Shape, settings: Settings) -> int:

@@ -4,13 +4,16 @@ RUN/code/from-step-N/ records the code that took the run on from step N:
 
     code.json        the commit, and digests of the source and of the reward's file
     changes.patch    what was not committed, for `git apply`
-    reward/          a copy of the reward's file
+    reward/          a copy of the reward's file, and of the neighbours that it imports
+
+People publish run folders, so a file that git ignores is never copied.
 """
 
 import hashlib
 import json
 import os
 import subprocess
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -18,6 +21,7 @@ from typing import Any
 from cr3 import SCRIPTS, publishing
 from cr3.data.records import read_object
 from cr3.folders import Folder, digest_of, numbered
+from cr3.imports import imported
 from cr3.training.run_folder import CODE
 
 PLAIN_DIFF = ("diff", "--no-color", "--no-ext-diff", "--no-textconv", "--src-prefix=a/", "--dst-prefix=b/")
@@ -29,19 +33,20 @@ class Code:
     files: dict[str, bytes]
 
 
-def current_code(reward_file: Path | None, root: Path = SCRIPTS) -> Code:
-    sources = source_files(root)
-    digests = json.dumps({name: digest_of(root / name) for name in sources})
+def current_code(reward_files: Sequence[Path] = (), root: Path = SCRIPTS) -> Code:
+    """`reward_files` are the reward's own, and then the neighbours that it imports."""
+    digests = json.dumps({name: digest_of(root / name) for name in source_files(root)})
     commit = head_commit(root)
-    changes = uncommitted_changes(root, sources) if commit else b""
+    changes = uncommitted_changes(root) if commit else b""
     files = {"changes.patch": changes} if changes else {}
-    if reward_file:
-        files[f"reward/{reward_file.name}"] = reward_file.read_bytes()
+    for file in reward_files:
+        if not git(file.parent, "check-ignore", "--", file.name):
+            files[f"reward/{file.relative_to(reward_files[0].parent)}"] = file.read_bytes()
     summary = {
         "commit": commit,
         "uncommitted_changes": bool(changes) if commit else None,
         "source_digest": hashlib.sha256(digests.encode()).hexdigest()[:16],
-        "reward_digest": digest_of(reward_file) if reward_file else None,
+        "reward_digest": " ".join(map(digest_of, reward_files)) or None,
     }
     return Code(summary, files)
 
@@ -59,12 +64,12 @@ def head_commit(root: Path) -> str | None:
     return git(root, "rev-parse", "--verify", "--quiet", "HEAD").decode().strip() or None
 
 
-def uncommitted_changes(root: Path, sources: list[str]) -> bytes:
+def uncommitted_changes(root: Path) -> bytes:
+    """To tracked files, and those new files that train.py imports and git does not ignore."""
     patch = git(root, *PLAIN_DIFF, "--relative", "HEAD")
-    tracked = git(root, "ls-files", "-z").decode(errors="replace").split("\0")
-    for name in sources:
-        if name not in tracked:
-            patch += git(root, *PLAIN_DIFF, "--no-index", "/dev/null", name)
+    used = [str(file.relative_to(root)) for file in imported(root / "train.py", root)]
+    for name in git(root, "ls-files", "-z", "--others", "--exclude-standard", "--", *used).split(b"\0")[:-1]:
+        patch += git(root, *PLAIN_DIFF, "--no-index", "/dev/null", os.fsdecode(name))
     return patch
 
 
@@ -91,7 +96,7 @@ def record(code: Code, run: Path, steps_done: int) -> str | None:
     files = code.files | {"code.json": json.dumps(code.summary, indent=2).encode() + b"\n"}
     with publishing.writing(target) as partial:
         for name, content in files.items():
-            (partial / name).parent.mkdir(exist_ok=True)
+            (partial / name).parent.mkdir(parents=True, exist_ok=True)
             (partial / name).write_bytes(content)
     changed = differences(was, code.summary)
     if not steps_done or not changed:
@@ -106,7 +111,7 @@ def differences(was: dict[str, Any], now: dict[str, Any]) -> list[str]:
     if was.get("source_digest") != now["source_digest"] or was.get("commit") != now["commit"]:
         changed.append(f"it was {name_of(was)}, and is now {name_of(now)}")
     if was.get("reward_digest") != now["reward_digest"]:
-        changed.append("the reward's file has changed")
+        changed.append("the reward's file has changed, or one that it imports")
     return changed
 
 

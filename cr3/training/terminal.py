@@ -1,25 +1,16 @@
-"""What a run shows while it trains: a progress bar, warnings, and a table at the end."""
+"""What a run shows while it trains: a progress bar, and a table at the end."""
 
-from collections import deque
+import math
 from statistics import mean
 
 from tqdm import tqdm
 
 from cr3.training.metrics import Metrics
 
-CURES = {
-    "cut_off": "Nearly all completions are cut off before they can answer. Raise --max-new-tokens; "
-    "a small model may also need --format-warmup 20.",
-    "tied_groups": "Nearly all groups tie, so GRPO has no signal. Add --format-warmup 20 and --mirror, "
-    "lower --lr or raise --group-size.",
-}
-
 
 class Terminal:
     def __init__(self, step: int, last_step: int) -> None:
         self.bar = tqdm(total=last_step, initial=step, unit="step", dynamic_ncols=True)
-        self.recent: deque[Metrics] = deque(maxlen=5)
-        self.warned: set[str] = set()
 
     def step(self, metrics: Metrics) -> None:
         shown = ("reward", "accuracy", "tied_groups") if "reward" in metrics else ("loss",)
@@ -28,20 +19,6 @@ class Terminal:
         self.bar.update()
         if metrics["skipped"]:
             tqdm.write(f"warning: step {metrics['step']} had a non-finite gradient, and changed nothing")
-        if "reward" in metrics:
-            self.recent.append(metrics)
-            self.warn_if_stuck()
-
-    def warn_if_stuck(self) -> None:
-        if self.lately("accuracy") >= 0.75:  # groups that tie because every answer is right need no cure
-            return
-        for symptom, cure in CURES.items():
-            if self.lately(symptom) >= 0.9 and symptom not in self.warned:
-                self.warned.add(symptom)
-                tqdm.write(f"warning: {cure}")
-
-    def lately(self, key: str) -> float:
-        return mean(metrics[key] for metrics in self.recent)
 
     def validation(self, record: Metrics) -> None:
         scores = [f"{task} {accuracy:.1%}" for task, accuracy in record["val"].items()]
@@ -55,7 +32,12 @@ def print_before_and_after(first: Metrics, last: Metrics) -> None:
     lines.append(("average", mean(first["val"].values()), mean(last["val"].values())))
     if "val_format" in first and "val_format" in last:
         lines.append(("format reward", first["val_format"], last["val_format"]))
-    width = max(len(title), *(len(name) for name, _, _ in lines))
+    shown = [(name, f"{before:.1%}", f"{after:.1%}") for name, before, after in lines]
+    for term, after in last.get("val_terms", {}).items():
+        shown.append((term, f"{first.get('val_terms', {}).get(term, math.nan):.3f}", f"{after:.3f}"))
+    width = max(len(title), *(len(name) for name, _, _ in shown))
     print(f"\n{title:{width}}  before   after")
-    for name, before, after in lines:
-        print(f"{name:{width}}  {before:6.1%}  {after:6.1%}")
+    for name, before, after in shown:
+        print(f"{name:{width}}  {before:>6}  {after:>6}")
+    if first["step"]:
+        print(f'"before" is after the warm-up of {first["step"]} steps, and not the untrained model')

@@ -37,10 +37,10 @@ def write_questions():
 
 
 def write_folders():
+    import benchmarks
     from safetensors.numpy import load_file
     from weights import draw_weights
 
-    import benchmarks
     import evaluate
     import experiments
     import filter_data

@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 
-from cr3.evaluation.reading import cues
-from cr3.evaluation.reading.mentions import (
+from cr3.reading import cues
+from cr3.reading.mentions import (
     Mention,
     Span,
     asserted,
@@ -20,9 +20,9 @@ from cr3.evaluation.reading.mentions import (
     standing,
     with_second_thoughts,
 )
-from cr3.evaluation.reading.naming import text_spans
-from cr3.evaluation.reading.numerals import Numeral, as_quantity, find_numerals, same_number
-from cr3.evaluation.reading.text import contains, plain
+from cr3.reading.naming import text_spans
+from cr3.reading.numerals import Numeral, as_quantity, find_numerals, same_number
+from cr3.reading.text import contains, plain
 
 Verdict = tuple[str | None, bool]  # what a reply says (None if that cannot be read), and whether it is right
 Rule = Callable[[Sequence[Mention]], list[Mention]]  # the numbers that stand, to those that are the answer
@@ -70,11 +70,11 @@ def read_result(text: str, question: str = "") -> Numeral | None:
 
 
 def quantities_in(text: str) -> list[Numeral]:
-    pronouns = [match.span() for match in ONE_AS_A_WORD.finditer(text)]
+    pronouns = {place for match in ONE_AS_A_WORD.finditer(text) for place in range(*match.span())}
     kept = []
     for numeral in find_numerals(text):
         context = text[max(0, numeral.start - 12) : numeral.start] + "§" + text[numeral.end : numeral.end + 3]
-        is_pronoun = any(start <= numeral.start < end for start, end in pronouns)
+        is_pronoun = numeral.start in pronouns
         is_list_number = numeral.start == 0 and not re.search(r"\n2[.)] ", text)
         if not is_pronoun and (is_list_number or not NO_QUANTITY.search(context)):
             kept.append(numeral)

@@ -7,4 +7,5 @@ naming.py     where a reply names an option: by its letter, its text or its valu
 options.py    the rules that read a choice among options
 numerals.py   numbers, however they are written
 results.py    the rules that read an open answer
+values.py     whether two answers have one value: the rule for a user's own questions
 """

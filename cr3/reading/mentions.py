@@ -1,11 +1,12 @@
 """A place where a reply names an answer, and what the words round it make of it."""
 
+import itertools
 import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from cr3.evaluation.reading import cues
+from cr3.reading import cues
 
 AT_EACH_END = 100  # how many mentions are weighed: a model that loops can write thousands
 REACH = 240  # how many characters from an answer a cue may stand
@@ -72,14 +73,11 @@ def find_mentions(text: str, spans: Iterable[Span], joiner: re.Pattern[str] = cu
         else:
             runs.append([span])
 
-    masked = ""
-    places = []
-    end = 0
-    for run in runs:
-        masked += text[end : run[0].start] + "§"
-        places.append(len(masked) - 1)
-        end = run[-1].end
-    masked += text[end:]
+    ends = [0, *(run[-1].end for run in runs)]
+    starts = [*(run[0].start for run in runs), len(text)]
+    between = [text[end:start] for end, start in zip(ends, starts, strict=True)]
+    masked = "§".join(between)
+    places = [after - 1 for after in itertools.accumulate(len(piece) + 1 for piece in between[:-1])]
 
     mentions = []
     for run, at in zip(runs, places, strict=True):
@@ -118,10 +116,10 @@ def is_joined(text: str, first: Span, second: Span, joiner: re.Pattern[str]) -> 
 
 def is_listed(text: str, run: Sequence[Span], span: Span) -> bool:
     """The run and the span have their lines to themselves. An answer that comes again is no part of the list."""
-    line_before = text[: run[0].start].rpartition("\n")[2]
+    line_before = text[max(0, run[0].start - REACH) : run[0].start].rpartition("\n")[2]
     gap = text[run[-1].end : span.start]
-    line_after = text[span.end :].partition("\n")[0]
-    is_new = all(span.answer != earlier.answer for earlier in run)
+    line_after = text[span.end : span.end + REACH].partition("\n")[0]
+    is_new = all(span.answer != earlier.answer for earlier in run[-AT_EACH_END:])
     return "\n" in gap and is_new and not re.search(r"\w", line_before + gap + line_after)
 
 

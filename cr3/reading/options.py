@@ -7,8 +7,8 @@ ones that are its choice. The first rule that returns any decides. If they name 
 import re
 from collections.abc import Sequence
 
-from cr3.evaluation.reading import cues
-from cr3.evaluation.reading.mentions import (
+from cr3.reading import cues
+from cr3.reading.mentions import (
     Mention,
     answers_of,
     asserted,
@@ -25,9 +25,9 @@ from cr3.evaluation.reading.mentions import (
     standing,
     with_second_thoughts,
 )
-from cr3.evaluation.reading.naming import NOT_ON_OFFER, Options, option_spans, quantities
-from cr3.evaluation.reading.results import read_result
-from cr3.evaluation.reading.text import final_text, only, plain
+from cr3.reading.naming import NOT_ON_OFFER, Options, option_spans, quantities
+from cr3.reading.results import read_result
+from cr3.reading.text import final_text, only, plain
 
 AFTER_A_LABEL = cues.cue(r" ?(?:[^\w ]|$|because|since|as\b|the\b)")
 AFTER_A_TEXT = cues.cue(r"[.!\n]|,? (?:because|since)")

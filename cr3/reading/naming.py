@@ -1,16 +1,20 @@
 """Where a reply names an option: by its letter, its text or its value."""
 
 import re
+from bisect import bisect
 from collections.abc import Iterator, Mapping
+from operator import attrgetter
 
-from cr3.evaluation.reading import cues
-from cr3.evaluation.reading.mentions import Span
-from cr3.evaluation.reading.numerals import Numeral, as_quantity, find_numerals
-from cr3.evaluation.reading.text import ALPHANUMERIC, ENDS_WHOLE, HAN, STARTS_WHOLE, plain
+from cr3.reading import cues
+from cr3.reading.mentions import Span
+from cr3.reading.numerals import Numeral, as_quantity, find_numerals
+from cr3.reading.text import ALPHANUMERIC, ENDS_WHOLE, HAN, STARTS_WHOLE, plain
 
 Options = Mapping[str, str]  # label -> text
 
 NOT_ON_OFFER = ""  # stands for a number that is none of the options
+START = attrgetter("start")
+LONGEST_LINE = 2000  # characters, of options in a row
 ARTICLE = re.compile(r"^(?:[Aa]n?|[Tt]he|THE) (?=\w\w)")
 REMARK = re.compile(r"(?<=[a-z]{3}) \([^()]+\)$")  # "lamp (in the red box)"
 LETTER = re.compile(rf"(?<!{ALPHANUMERIC})(?<![_^°\\])(?<!\w['.-])[A-Za-z](?!{ALPHANUMERIC}|[_^]|'\w|\.[A-Za-z]\.)")
@@ -107,10 +111,10 @@ def phrase(option: str, loosely: bool = False) -> str:
 
 def in_its_own_sense(pattern: str, text: str) -> Iterator[re.Match[str]]:
     """The matches, less such as the "above" of "none of the above"."""
-    idioms = [idiom.span() for idiom in OTHER_SENSE.finditer(text)]
+    idioms = {place for idiom in OTHER_SENSE.finditer(text) for place in range(*idiom.span())}
     for match in re.finditer(pattern, text, re.IGNORECASE):
         is_common = match[0].lower() in ("no", "above", "below", "right", "first", "second")
-        if not (is_common and any(start <= match.start() < end for start, end in idioms)):
+        if not (is_common and match.start() in idioms):
             yield match
 
 
@@ -132,9 +136,12 @@ def value_spans(text: str, options: Options) -> Iterator[Span]:
 def letter_spans(text: str, options: Options, quoted: list[Span]) -> Iterator[Span]:
     """The letters that are labels, each with its option's text if that follows."""
     last_name = None
+    quoted = sorted(quoted, key=START)
+    longest = max((span.end - span.start for span in quoted), default=0)
     for letter in LETTER.finditer(text):
         label = letter[0].upper()
-        end = end_of_own_text(text, letter, options.get(label, ""), quoted)
+        near = quoted[bisect(quoted, letter.start() - longest, key=START) : bisect(quoted, letter.end() + 9, key=START)]
+        end = end_of_own_text(text, letter, options.get(label, ""), near)
         is_a_name_too = last_name and NAME_JOINER.fullmatch(text, last_name.end(), letter.start())
         if end or continues_a_list(text, letter, options) or (is_label(text, letter, options) and not is_a_name_too):
             yield Span(letter.start(), end or letter.end(), label, by_label=True)
@@ -147,7 +154,7 @@ def continues_a_list(text: str, letter: re.Match[str], options: Options) -> bool
     mark = text[letter.end() : letter.end() + 2]
     if letter[0] not in options or mark not in (". ", ") "):
         return False
-    line = text[: letter.start()].rpartition("\n")[2]
+    line = text[max(0, letter.start() - LONGEST_LINE) : letter.start()].rpartition("\n")[2]
     return line.startswith("A" + mark) and chr(ord(letter[0]) - 1) + mark in line
 
 
@@ -162,7 +169,9 @@ def end_of_own_text(text: str, letter: re.Match[str], option: str, quoted: list[
         return None
     if any(span.start <= own.start() and span.end > own.end() for span in quoted):  # the start of a longer option
         return None
-    is_set_apart = separator[0].strip() or re.match(r" ?(?:[.,;:(\n-]|$|because|since)", text[own.end() :])
+    is_set_apart = separator[0].strip() or re.match(
+        r" ?(?:[.,;:(\n-]|$|because|since)", text[own.end() : own.end() + 9]
+    )
     if letter[0] == "a" and not separator[0].strip():
         return None
     return own.end() if is_set_apart or letter[0] not in "AIi" else None

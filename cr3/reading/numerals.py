@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from fractions import Fraction
 
-from cr3.evaluation.reading.text import ALPHANUMERIC
+from cr3.reading.text import ALPHANUMERIC
 
 NUMBERS = (
     "zero one two three four five six seven eight nine ten"
