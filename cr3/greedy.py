@@ -37,8 +37,10 @@ def greedy(
         for (key, prompt), [completion] in zip(batch, rollout(policy, [each for _, each in batch], limit), strict=True):
             if completion.stopped or limit == max_new_tokens:
                 yield key, completion
-            else:
+            elif policy.processor.placeholders.isdisjoint(completion.tokens):
                 unfinished.append(Begun(key, prompt, completion))
+            else:  # in a prompt, it would stand for an image
+                unfinished.append(Begun(key, prompt, Completion(limit)))
         if len(unfinished) > FEW * len(batch):
             limit = min(limit * 3 // 2, max_new_tokens)
         waiting += unfinished
@@ -49,7 +51,9 @@ def greedy(
 
 
 def continued(policy: Policy, begun: Sequence[Begun], max_new_tokens: int) -> Iterator[tuple[Any, Completion]]:
-    prompts = [Prompt(padded_batch([each.prompt], torch.tensor([each.completion.tokens]), pad=0)) for each in begun]
+    prompts = [
+        Prompt(padded_batch([each.prompt], torch.tensor([each.completion.tokens]).long(), pad=0)) for each in begun
+    ]
     limits = [max_new_tokens - len(each.completion.tokens) for each in begun]
     for (key, _, start), [rest] in zip(begun, rollout(policy, prompts, limits), strict=True):
         tokens = start.tokens + rest.tokens

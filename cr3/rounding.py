@@ -10,7 +10,8 @@ import zlib
 import torch
 from torch import Tensor
 
-PIECE = 2**24  # numbers at a time, to bound the memory
+PIECE = 2**22  # numbers at a time, to bound the memory
+GOLDEN = 2_654_435_769  # 2³² / φ. Its multiples spread evenly, and unlike a generator they are the same on any device
 SHY = 0.999  # of half a gap, so that a weight which has not moved never lands elsewhere
 
 
@@ -18,9 +19,9 @@ def dithered(weights: Tensor, dtype: torch.dtype) -> Tensor:
     """In fp32, with that noise. It is seeded by the weights themselves, so every rank and every load draws the same."""
     noisy = weights.to(torch.float32, copy=True, memory_format=torch.contiguous_format)
     seed = zlib.crc32(noisy.view(-1)[:64].cpu().numpy().tobytes())
-    generator = torch.Generator(noisy.device).manual_seed(seed)
-    for piece in noisy.view(-1).split(PIECE):
-        noise = torch.rand(piece.shape, generator=generator, device=piece.device) - 0.5
+    for number, piece in enumerate(noisy.view(-1).split(PIECE)):
+        places = torch.arange(len(piece), device=piece.device)
+        noise = (seed + number * PIECE * GOLDEN % 2**32 + places * GOLDEN) % 2**32 / 2**32 - 0.5
         nearest = piece.to(dtype)
         neighbour = nearest.nextafter(noise.sign().to(dtype) * torch.finfo(dtype).max)  # at a power of 2, gaps differ
         piece += SHY * noise.abs() * (neighbour.float() - nearest.float()).nan_to_num(0, 0, 0)

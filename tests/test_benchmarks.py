@@ -13,8 +13,9 @@ from pytest import approx
 
 import evaluate
 import tasks
-from cr3.evaluation import benchmarks, scoring
-from cr3.evaluation.predictions import read_predictions
+from cr3.evaluation import benchmarks, out_folder, scoring
+from cr3.evaluation.predictions import read_predictions, write_predictions
+from cr3.report.comparison import intervals
 from helpers import write_lines
 from oracle import noise
 
@@ -110,13 +111,19 @@ def test_group_scores_unreadable_replies_and_the_bare_word_rule(scene_file):
     assert scoring.score("triplets", items, ["A", "A", "First", "First"] * 4)["text"] == 0
 
 
-def test_a_difference_is_paired():
-    items = [scoring.Item(tasks.Question("", "", (), "Yes"), str(n), {"accuracy": ""}, YES_NO) for n in range(400)]
-    first, second = ["Yes"] * 200 + ["No"] * 200, ["Yes"] * 220 + ["No"] * 180
-    assert scoring.difference("vsr", items, first, first) == (0, 0, 0)
-    assert scoring.difference("vsr", items, first, second) == approx(
-        (5, 2.86, 7.14), abs=0.3
-    )  # ±1.96 √(.05 × .95 / 400)
+def test_a_difference_is_paired(tmp_path):
+    questions = [tasks.Question(str(n), "", (), "Yes") for n in range(400)]
+    items = [scoring.Item(question, question.id, {"accuracy": ""}, YES_NO) for question in questions]
+    for name, right in {"first": 200, "same": 200, "second": 220}.items():
+        (out := tmp_path / name).mkdir()
+        write_predictions(out / "vsr.tsv", items, ["Yes"] * right + ["No"] * (400 - right))
+        evaluate.main([f"--score=vsr={out}/vsr.tsv", f"--out={out}"])
+
+    def gap(name):
+        return list(map(float, re.findall(r"[-+][\d.]+", intervals("vsr", tmp_path / name, tmp_path / "first")[1])))
+
+    assert gap("same") == [0, 0, 0]
+    assert gap("second") == approx([5, 2.86, 7.14], abs=0.3)  # ±1.96 √(.05 × .95 / 400)
 
 
 def test_winoground_in_each_form_and_cola(tmp_path):
@@ -225,7 +232,7 @@ def test_mmvp_as_a_spreadsheet_saves_it(real_data, tmp_path, delimiter, encoding
         csv.writer(file, delimiter=delimiter).writerows([map(header, first), *rows, [""] * 4])
     shutil.copytree(real_data / "mmvp/MMVP Images", tmp_path / "MMVP_Images")
     saved, clean = (
-        [(evaluate.key(i), i.unit, i.question.answer) for i in benchmarks.load("mmvp", f)]
+        [(out_folder.keys([i.question], {}, False), i.unit, i.question.answer) for i in benchmarks.load("mmvp", f)]
         for f in (tmp_path, real_data / "mmvp")
     )
     assert saved == clean and len(clean) == 300 and len({unit for _, unit, _ in clean}) == 150

@@ -57,8 +57,8 @@ def test_a_sugarcrepe_row_counts_only_if_both_orders_are_right(sugar):
     [
         ('{"7": {"filename": "0.png", "caption": "a"}}', "add_obj.json: row 7: no text for negative_caption"),
         ('{"7": {"filename": "9.png", "caption": "a", "negative_caption": "b"}}', r"9\.png for .*row 7"),
-        ("[1]", "add_obj.json should hold an object"),
-        ("{", "add_obj.json is not valid JSON"),
+        ("[1]", "add_obj.json should hold a JSON object"),
+        ("{", "add_obj.json:1: not valid JSON"),
     ],
 )
 def test_a_bad_sugarcrepe_file_is_named(sugar, content, message):

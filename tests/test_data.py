@@ -144,7 +144,7 @@ def test_copies_of_an_image_are_found_by_content(records, tmp_path):
     noise(8, 8, 0).save(tmp_path / "copy.bmp")
     rows, digests = read_data(write_lines(tmp_path / "t.jsonl", [records[0], records[1] | {"image": "copy.bmp"}]))
     assert splitting.split(rows, digests, 1, 0)[1] == []
-    assert len(splitting.split(*read_data(write_lines(tmp_path / "t.jsonl", records)), 1, 0)[1]) == 1
+    assert len(splitting.split(*read_data(write_lines(tmp_path / "t.jsonl", records)), 1)[1]) == 1
 
 
 def test_test_scenes_are_set_aside_from_the_rest(tmp_path):

@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -15,8 +16,9 @@ from safetensors.torch import load_file
 
 import ask
 import evaluate
+import rollout
 import train
-from cr3 import fsdp
+from cr3 import launch
 from cr3.errors import UserError
 from cr3.model.export import export
 from cr3.model.prompts import Processor
@@ -120,7 +122,7 @@ def test_what_a_run_adds_to_the_config_leaves_the_rest_as_the_source_had_it(tiny
     policy.model.config.cr3_instruction = "Be brief."
     export(tmp_path / "model", policy.model, policy.processor)
     before, after = (json.loads((folder / "config.json").read_text()) for folder in (source, tmp_path / "model"))
-    assert after == before | {"cr3_max_pixels": 20000, "cr3_instruction": "Be brief."}
+    assert after == before | {"cr3_max_pixels": 20000, "cr3_source_pixels": 1003520, "cr3_instruction": "Be brief."}
 
 
 # adapter/
@@ -194,10 +196,16 @@ def test_the_commands_take_a_checkpoint_as_they_take_its_export(stopped, scene_f
 
 def test_bf16_keeps_an_adapter_that_merging_would_round_away(stopped, scene_file, tmp_path, monkeypatch):
     step = stopped / "two/checkpoints/step-2"
-    asked = []
-    monkeypatch.setattr(evaluate, "greedy_replies", lambda policy, questions, **_: asked.append(policy) or ["A"] * 4)
-    evaluate.main([f"--model={step}", f"--benchmark=triplets={scene_file}", "--limit=4", "--bf16", f"--out={tmp_path}"])
-    got = asked[0].model.state_dict()
+    argv = [
+        f"--model={step}",
+        f"--benchmark=triplets={scene_file}",
+        "--limit=4",
+        "--max-new-tokens=1",
+        f"--out={tmp_path}",
+    ]
+    monkeypatch.setattr(evaluate, "greedy_replies", asked := Mock(wraps=evaluate.greedy_replies))
+    evaluate.main([*argv, "--bf16"])
+    got = asked.call_args.args[0].model.state_dict()
     base = policy_of(str(stopped.parent / "models/base"), Processor(str(step))).model.state_dict()
     assert all(torch.equal(got[name], base[name].bfloat16()) for name in base)
     adapters = load_file(stopped / "two/adapter/adapter_model.safetensors")
@@ -206,14 +214,16 @@ def test_bf16_keeps_an_adapter_that_merging_would_round_away(stopped, scene_file
         ours = name.removeprefix("base_model.model.").replace("A.weight", "a").replace("B.weight", "b")
         assert torch.equal(got[ours], matrix.bfloat16())
     with pytest.raises(SystemExit, match="another bf16"):
-        evaluate.main([f"--model={step}", f"--benchmark=triplets={scene_file}", "--limit=4", f"--out={tmp_path}"])
+        evaluate.main(argv)
 
 
 @pytest.mark.parametrize("has_bf16", [True, False])
 def test_ask_keeps_adapters_apart_just_where_it_computes_in_bf16(stopped, has_bf16, monkeypatch):
     step = str(stopped / "two/checkpoints/step-2")
-    monkeypatch.setattr(fsdp, "has_bf16", lambda device: has_bf16)
-    got = ask.load_model(step, Processor(step)).model.state_dict()
+    monkeypatch.setattr(launch, "has_bf16", lambda device: has_bf16)
+    monkeypatch.setattr(rollout, "rollout", asked := Mock(wraps=rollout.rollout))
+    ask.main([f"--model={step}", "--prompt=What?", "--max-new-tokens=1"])
+    got = asked.call_args.args[0].model.state_dict()
     adapters = load_file(stopped / "two/adapter/adapter_model.safetensors")
     assert sum("lora_" in name for name in got) == (len(adapters) if has_bf16 else 0)
 

@@ -165,7 +165,7 @@ def test_replies_that_are_set_aside_and_continued_are_the_same(tiny, monkeypatch
     monkeypatch.setattr(greedy, "FIRST_LIMIT", 3)
     for plain in (True, False):
         policy = policy_of(tiny("qwen"), plain=plain)
-        policy.stops |= set(range(0, 608, 7))
+        policy.stops |= set(range(2, 608, 9))
         prompts = [policy.processor.prompt([noise(60, 60, n)] * (n % 2) + ["Which?" * (1 + n)]) for n in range(14)]
         batches = [list(enumerate(prompts))[start : start + 4] for start in range(0, 14, 4)]
         found = dict(greedy.greedy(policy, batches, 12))

@@ -147,11 +147,11 @@ def test_the_fingerprint_covers_all_that_is_asked(folder):
     plain = {"images": ["0.png"], "prompt": "ab", "answer": "1", "level": 1}
     changes = [{}, {"prompt": "a<image>b"}, {"prompt": "ab<image>"}, {"system": "s"}, {"answer": ["1", "2"]}]
 
-    def fingerprint(change, own_columns=False):
+    def of(change, own_columns=False):
         return fingerprint(*read_data(write_lines(folder / "f.jsonl", [plain | change])), own_columns)
 
-    assert len({fingerprint(change) for change in changes}) == len(changes)
-    assert fingerprint({"level": 2}) == fingerprint({}) and fingerprint({"level": 2}, True) != fingerprint({}, True)
+    assert len({of(change) for change in changes}) == len(changes)
+    assert of({"level": 2}) == of({}) and of({"level": 2}, True) != of({}, True)
 
 
 def test_objects_of_rows(folder):
@@ -187,7 +187,7 @@ REFUSALS = [
     ("a.jsonl", ROW | {"image": "https://example.invalid/a.png"}, "is a URL"),
     ("a.jsonl", ROW | {"image": "QUJD" * 2000}, "if it is base64"),
     ("a.jsonl", ROW | {"image": "0.png", "problem": "<image><image>"}, "places 2 image.*has 1"),
-    ("a.jsonl", ROW | {"problem": [user("a"), {"role": "assistant", "content": "b"}, user("c")]}, "one user turn"),
+    ("a.jsonl", ROW | {"problem": [user("a"), user("c")]}, "must take turns"),
     ("a.jsonl", ROW | {"answer": []}, '"answer" is empty'),
     ("a.jsonl", ROW | {"answer": {"x": 1}}, "--reward"),
     ("a.jsonl", ROW | {"answer": "<answer>1</answer><answer>2</answer>"}, "not one answer block"),

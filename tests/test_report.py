@@ -182,9 +182,9 @@ def test_kl_and_a_rewards_own_terms_are_charted_and_nothing_that_is_absent(tmp_p
     ]
     make_page(write_run(tmp_path / "run", [*metrics, check(3, a=float("nan"))]))
     drawn = by_title(figures[1])
-    assert list(drawn) == ["reward", "accuracy reward", "val", "words_s", report.CURVES["kl"]]
+    assert list(drawn) == ["reward", "accuracy reward", "val", "words_s", curves.CURVES["kl"]]
     assert drawn["words_s"].lines[-1].get_xydata().tolist() == [[1, 1], [3, 3]]
-    assert drawn[report.CURVES["kl"]].lines[-1].get_ydata() == approx([1 / 8, 2 / 8, 3 / 8])
+    assert drawn[curves.CURVES["kl"]].lines[-1].get_ydata() == approx([1 / 8, 2 / 8, 3 / 8])
     assert drawn["accuracy reward"].get_ylim()[1] > 15
 
 

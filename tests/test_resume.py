@@ -85,7 +85,8 @@ def test_a_checkpoint_resumes_on_another_number_of_ranks(tiny, scene_file, tmp_p
 
 def test_kill_9_at_many_moments(tiny, scene_file, tmp_path):
     whole, parts = (
-        flags(tiny("qwen"), scene_file, tmp_path / name, f"{LONG} --steps 16 --save-every 1 --keep 1") for name in "ab"
+        flags(tiny("qwen"), scene_file, tmp_path / name, f"{LONG} --steps 16 --save-every 1 --keep 1 --val-size 0")
+        for name in "ab"
     )
     run_ranks(1, train_with_random_reward, whole)
     run = tmp_path / "b"
@@ -127,7 +128,7 @@ def test_a_failed_write_leaves_the_last_checkpoint_good(tiny, scene_file, tmp_pa
     exit_codes(start_ranks(count, signal_after, 2, signal.SIGTERM, parts))
     assert exit_codes(start_ranks(count, with_a_full_disk, parts, log=tmp_path / "log")) == [1] * count
     assert "Earlier checkpoints are intact" in (tmp_path / "log-0").read_text()
-    assert [path.name for path in (tmp_path / "b/checkpoints").iterdir()] == ["step-2"]
+    assert sorted(os.listdir(tmp_path / "b/checkpoints")) == ["step-1", "step-2"]  # the best, and the last
     run_ranks(count, train_with_random_reward, parts)
     assert_same_run(tmp_path / "a", tmp_path / "b")
 

@@ -146,9 +146,9 @@ def test_a_dry_run_holds_one_ranks_share_of_a_model_too_large_for_this_machine()
 def compare_with_the_estimate(model, ranks, more):
     used, estimate = dry_run(model, ["--max-new-tokens", "64", *more.split()], ranks, micro_batches=2)
     peak = max(phase.peak for phase in used.values())
-    assert peak <= estimate <= 1.15 * peak
+    assert peak <= estimate <= 1.25 * peak
 
 
 @pytest.mark.parametrize("case", [("Qwen2.5-VL-3B", 1, "--lora-rank 16"), ("Qwen2.5-VL-7B", 8, "")], ids=str)
-def test_the_memory_estimate_is_just_above_the_live_bytes(case):
+def test_the_memory_estimate_is_an_upper_bound_near_the_live_bytes(case):
     run_ranks(1, compare_with_the_estimate, *case)

@@ -217,6 +217,9 @@ def forced_replies(lengths: Iterable[int], steps: list[int]) -> contextlib.Abstr
         wanted = [begun[each].pop(0) if begun[each] else next(waiting) for each in ids]
         groups = rollout(policy, prompts, torch.tensor(wanted).clamp(max=torch.tensor(limits)).tolist())
         for start, length, [completion] in zip(ids, wanted, groups, strict=True):
+            completion.tokens = [
+                100 if token in policy.processor.placeholders else token for token in completion.tokens
+            ]
             completion.stopped = len(completion.tokens) == length
             if not completion.stopped:
                 begun[(*start, *completion.tokens)].append(length - len(completion.tokens))

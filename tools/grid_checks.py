@@ -1,4 +1,4 @@
-"""Before a grid runs: are its flags and paths sound, is its data that of its earlier runs, and how much disk it takes."""
+"""Before a grid runs: whether its flags and paths are sound and its data unchanged, and the disk that it takes."""
 
 import contextlib
 import hashlib
@@ -75,4 +75,4 @@ def disk_line(trials: Sequence[Trial]) -> str:
         weights = memory.FP32 * memory.trained_parameters(shape, settings)
         finished += export + weights * (1 + disk.validates(settings))
         running = max(running, 3 * weights * (settings.keep + 1))  # with Adam's two moments
-    return f"# disk, computed: {disk.amount(finished)} at the end, and up to {disk.amount(running)} more while a run trains"
+    return f"# disk, computed: {disk.amount(finished)} at the end, and up to {disk.amount(running)} more meanwhile"

@@ -116,21 +116,31 @@ class Recording:
         return self.step(self.cache, self.inputs)
 
     def replay(self) -> Tensor:
-        if self.graph is None and not self.graphs.given_up:
-            try:
+        if self.graphs.given_up:
+            return self.eager()
+        if self.graph is None or self.replays < CHECKED_REPLAYS:
+            return self.checked_replay()
+        self.graph.replay()
+        return self.result
+
+    def checked_replay(self) -> Tensor:
+        """Whatever goes wrong, the result and the cache are the eager step's."""
+        try:
+            if self.graph is None:
                 self.graph, self.result = self.graphs.capture(self.eager)
-            except RuntimeError as error:  # a fault of the step itself comes again below
-                self.graphs.give_up(f"a capture failed ({first_line(error)})")
-        if self.graph is None or self.graphs.given_up:
+            before = [layer.clone() for layer in self.cache]
+        except RuntimeError as error:  # a fault of the step itself comes again below
+            is_short = isinstance(error, torch.OutOfMemoryError)
+            self.graphs.give_up("memory is short" if is_short else f"a capture failed ({first_line(error)})")
             return self.eager()
         self.graph.replay()
         self.replays += 1
-        if self.replays <= CHECKED_REPLAYS:
-            eager = self.eager()  # which also writes this token's cache again
-            if differs(self.result, eager):
-                self.graphs.give_up("a replay differs from the eager step")
-                return eager
-        return self.result
+        for layer, saved in zip(self.cache, before, strict=True):  # a wrong graph may have written anywhere
+            layer.copy_(saved)
+        eager = self.eager()
+        if differs(self.result, eager):
+            self.graphs.give_up("a replay differs from the eager step")
+        return eager
 
 
 @contextlib.contextmanager
