@@ -1,7 +1,9 @@
 """Running the commands: in this process, as forked ranks, or under the real torchrun."""
 
+import contextlib
 import json
 import multiprocessing
+import multiprocessing.forkserver
 import os
 import socket
 import subprocess
@@ -69,6 +71,8 @@ def as_rank(environment, log, function, arguments):
 
 
 def start_ranks(count, function, *arguments, log=None):
+    with contextlib.chdir(ROOT):  # anywhere else, the server would preload Hugging Face's evaluate
+        multiprocessing.forkserver.ensure_running()
     shared = ON_CPU | {"WORLD_SIZE": str(count), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
     processes = [
         FORKS.Process(target=as_rank, args=(shared | {"RANK": str(r)}, log, function, arguments)) for r in range(count)

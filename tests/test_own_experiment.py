@@ -15,14 +15,15 @@ import evaluate
 import report
 import tasks
 import train
-from cr3 import own_reward
 from cr3.data import images
 from cr3.data.dataset import read_data
+from cr3.data.rows import Reading
 from cr3.errors import UserError
 from cr3.evaluation import benchmarks, scoring
 from cr3.evaluation.predictions import read_predictions, write_predictions
 from cr3.fast import check
 from cr3.model.prompts import Processor
+from cr3.own_reward import OwnReward
 from cr3.training import metrics
 from cr3.training.batches import Sample
 from cr3.training.learner import Learner
@@ -68,6 +69,11 @@ def own_flags(tiny, out, more=""):
     return flags(tiny("qwen"), "train.jsonl", out, f"--val-data val.jsonl --reward mine.py:reward --steps 2 {more}")
 
 
+def score(spec, completion, question):
+    [[terms]] = OwnReward(spec, takes_batches=False)([[completion]], [question])
+    return terms
+
+
 def test_a_reward_of_ones_own_on_one_rank_and_on_two(tiny, folder):
     train.main(own_flags(tiny, "one", "--beta 0.1 --lr 1e-6"))
     run_ranks(2, train.main, own_flags(tiny, folder / "two", "--beta 0.1 --lr 1e-6"))
@@ -108,9 +114,8 @@ def test_a_reward_that_fails_on_one_rank_stops_both(tiny, folder):
 )
 def test_a_faulty_reward_names_the_function_and_the_row(folder, body, message):
     (folder / "mine.py").write_text(f"def f(completion, row):\n    return {body}")
-    own_reward.check("mine.py:f")
     with pytest.raises(UserError, match=f"val.jsonl:2: mine.py:f .*{message}"):
-        own_reward.score("mine.py:f", "text", read_data(Path("val.jsonl"))[0][1])
+        score("mine.py:f", "text", read_data(Path("val.jsonl"))[0][1])
 
 
 @pytest.mark.parametrize(
@@ -133,13 +138,12 @@ def test_a_reward_sees_a_triplets_question_and_needs_no_answer(folder, scene_fil
     (folder / "mine.py").write_text(
         "def f(text, row): return {'reward': row.get('answer') == text and 'caption' in row}"
     )
-    own_reward.check("mine.py:f")
     for question in tasks.all_questions(read_data(scene_file)[0][:4]):
-        assert own_reward.score("mine.py:f", question.answer, question) == {"reward": 1, "accuracy": 0}
-        assert own_reward.score("mine.py:f", f"<answer>{question.answer}</answer>", question)["accuracy"] == 1
-    [question], _ = read_data(write_lines(folder / "open.jsonl", [{"prompt": "?"}]), needs_answers=False)
+        assert score("mine.py:f", question.answer, question) == {"reward": 1, "accuracy": 0}
+        assert score("mine.py:f", f"<answer>{question.answer}</answer>", question)["accuracy"] == 1
+    [question], _ = read_data(write_lines(folder / "open.jsonl", [{"prompt": "?"}]), Reading(needs_answers=False))
     with pytest.raises(UserError, match='no "accuracy"'):
-        own_reward.score("mine.py:f", "", question)
+        score("mine.py:f", "", question)
 
 
 def test_any_of_a_rows_answers_is_right_in_training_and_in_evaluation(folder):
@@ -200,7 +204,7 @@ def test_evaluation_asks_as_training_asked(tiny, folder, scene_file, monkeypatch
     assert len(continued) > 3 and all(texts[-1].endswith(".\nGuess.") for texts in continued)
 
 
-def test_val_data_warns_of_shared_rows_and_a_resume_decodes_only_what_changed(tiny, folder, capsys, monkeypatch):
+def test_val_data_is_left_out_of_training_and_a_resume_decodes_only_what_changed(tiny, folder, capsys, monkeypatch):
     shutil.copy("1.png", "copy.png")
     again = lines("train.jsonl")[1] | {"images": ["copy.png"], "id": "other"}
     write_lines(
@@ -209,8 +213,7 @@ def test_val_data_warns_of_shared_rows_and_a_resume_decodes_only_what_changed(ti
     argv = own_flags(tiny, "run", "--steps 1 --resume")
     train.main(argv)
     out = capsys.readouterr().out
-    assert "6 rows to train on, 7 held out" in out and "2 of the 7 validation rows share an image" in out
-    assert "1 of the 7 validation rows are also training rows, such as val.jsonl:5" in out
+    assert "5 rows to train on, 7 held out" in out and "1 rows are left out of training" in out
 
     decoded, load_image = [], images.load_image
     monkeypatch.setattr(images, "load_image", lambda file: decoded.append(file.name) or load_image(file))
@@ -275,5 +278,5 @@ def test_the_page_runs_from_data_to_a_comparison(tiny, tmp_path, monkeypatch, ca
 
     question = read_data(Path("data/counting/val.jsonl"))[0][2]  # a random model writes no tags, so try some
     replies = [f"<think>Hm.</think><answer>{count}</answer>" for count in (3, 4)]
-    terms = [own_reward.score("data/counting/reward.py:near", reply, question) for reply in replies]
+    terms = [score("data/counting/reward.py:near", reply, question) for reply in replies]
     assert [(each["reward"], each["accuracy"], each["miss"]) for each in terms] == [(2, 1, 0), (1.5, 0, 1)]

@@ -12,7 +12,7 @@ REWARDS = torch.tensor([[2.0, 1, 0, 1], [0.3, 0.3, 0.3, 0.3], [1, 2, 2, 2]])
 def make_trainer(tiny, folder, **options):
     import datasets
 
-    options = {"loss_type": "grpo", "use_bias_correction_kl": False, "max_completion_length": 7} | options
+    options = {"loss_type": "grpo", "max_completion_length": 7} | options
     config = trl.GRPOConfig(
         folder, num_generations=4, per_device_train_batch_size=12, use_cpu=True, bf16=False, report_to="none", **options
     )
@@ -43,6 +43,12 @@ def assert_same_loss(trainer, module, beta=0.0):
     torch.testing.assert_close(advantages, scored["advantages"], atol=1e-6, rtol=1e-5)
 
 
-@pytest.mark.parametrize("beta", [0.0, 0.04])
-def test_advantages_loss_and_gradient_equal_trls(tiny, tmp_path, beta):
-    assert_same_loss(make_trainer(tiny, tmp_path, beta=beta), grpo, beta)
+@pytest.mark.parametrize("options", [{}, {"beta": 0.04, "use_bias_correction_kl": False}])
+def test_advantages_loss_and_gradient_equal_trls(tiny, tmp_path, options):
+    assert_same_loss(make_trainer(tiny, tmp_path, **options), grpo, options.get("beta", 0))
+
+
+def test_trls_default_kl_term_is_not_the_papers(tiny, tmp_path):
+    """It multiplies the estimate by the ratio, which changes the gradient. paper.md says so."""
+    with pytest.raises(AssertionError, match="not close"):
+        assert_same_loss(make_trainer(tiny, tmp_path, beta=0.04), grpo, 0.04)

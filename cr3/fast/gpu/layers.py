@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from cr3.fast.gpu.attention import Attend
+from cr3.model.lora import LoraLinear
 
 
 def rms_norm(norm: Any, x: Tensor) -> Tensor:
@@ -18,19 +19,37 @@ def rms_norm(norm: Any, x: Tensor) -> Tensor:
 
 def self_attention(layer: Any, hidden_states: Tensor, *, attend: Attend, **named: Any) -> tuple[Tensor, None]:
     """The stock steps, with queries and keys rotated together. [B, L, D] -> [B, L, D]."""
-    by_head = (*hidden_states.shape[:2], -1, layer.head_dim)
-    query = layer.q_proj(hidden_states).view(by_head)
-    key = layer.k_proj(hidden_states).view(by_head)
-    value = layer.v_proj(hidden_states).view(by_head)
+    is_adapted = isinstance(layer.q_proj, LoraLinear) and layer.q_proj.enabled
+    has_biases = layer.q_proj.bias is not None and not hasattr(layer, "q_norm")
+    both, value = (adapted_heads if is_adapted and has_biases else heads)(layer, hidden_states)
+    both = rotate(both, *named["position_embeddings"])
+    query, key = both.split([both.shape[1] - value.shape[1], value.shape[1]], 1)
+    output = attend(layer.layer_idx, query, key, value, layer.scaling)
+    return layer.o_proj(output.transpose(1, 2).flatten(2)), None
+
+
+def heads(layer: Any, x: Tensor) -> tuple[Tensor, Tensor]:
+    """The queries and then the keys, [B, heads + kv heads, L, d], and the values."""
+    query, key, value = (each(x).unflatten(2, (-1, layer.head_dim)) for each in projections(layer))
     if hasattr(layer, "q_norm"):
         query = layer.q_norm(query)
         key = layer.k_norm(key)
+    return torch.cat([query.transpose(1, 2), key.transpose(1, 2)], 1), value.transpose(1, 2)
 
-    both = torch.cat([query.transpose(1, 2), key.transpose(1, 2)], 1)  # [B, heads + kv heads, L, d]
-    both = rotate(both, *named["position_embeddings"])
-    query, key = both.split([query.shape[2], key.shape[2]], 1)
-    output = attend(layer.layer_idx, query, key, value.transpose(1, 2), layer.scaling)
-    return layer.o_proj(output.transpose(1, 2).flatten(2)), None
+
+def adapted_heads(layer: Any, x: Tensor) -> tuple[Tensor, Tensor]:
+    """The same with adapters, which add their biases apart. The three share that sum, and the product with A."""
+    three = projections(layer)
+    lows = F.linear(x, torch.cat([each.lora_a for each in three])).chunk(3, 2)
+    products = [each.product(x, low).unflatten(2, (-1, layer.head_dim)) for each, low in zip(three, lows, strict=True)]
+    biases = torch.cat([each.bias for each in three]).view(-1, 1, layer.head_dim)
+    every = torch.cat([product.transpose(1, 2) for product in products], 1) + biases
+    kv_heads = products[2].shape[2]
+    return every[:, :-kv_heads], every[:, -kv_heads:]
+
+
+def projections(layer: Any) -> list[Any]:
+    return [layer.q_proj, layer.k_proj, layer.v_proj]
 
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:

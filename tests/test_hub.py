@@ -1,0 +1,90 @@
+"""The filter's downloads, with the real hub client, against a server on loopback."""
+
+import hashlib
+import http.server
+import json
+import threading
+from functools import partial
+from types import SimpleNamespace
+
+import huggingface_hub
+import pytest
+import tenacity
+
+from cr3.filtering import shards, turns
+
+FILES = {f"{number}.tar": bytes(1024 * (number + 2)) for number in range(3)}
+
+
+@pytest.fixture
+def hub(monkeypatch, tmp_path):
+    """`faults` maps a method and a name to what the next requests get: a status, or 0 for a dropped connection."""
+    state = SimpleNamespace(faults={}, fetched=[], arrived={name: threading.Event() for name in FILES})
+
+    class Hub(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            name = self.path.partition("?")[0].rsplit("/", 1)[1]
+            siblings = [{"rfilename": each, "size": len(data), "blobId": each} for each, data in FILES.items()]
+            body = FILES.get(name) or json.dumps({"id": "a/b", "sha": "c" * 40, "siblings": siblings}).encode()
+            status = (state.faults.get((self.command, name)) or [200]).pop(0)
+            if not status:
+                return
+            self.send_response(status)
+            headers = {"Content-Length": len(body), "X-Repo-Commit": "c" * 40, "ETag": hashlib.sha1(body).hexdigest()}
+            headers |= {"X-Error-Code": "GatedRepo", "X-Error-Message": "Ask the owners."} if status == 403 else {}
+            for header, value in headers.items():
+                self.send_header(header, str(value))
+            self.end_headers()
+            if self.command == "GET":
+                self.wfile.write(body)
+            if self.command == "GET" and status == 200 and name in FILES:
+                state.fetched.append(name)
+                state.arrived[name].set()
+
+        do_HEAD = do_GET
+
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        endpoint = f"http://127.0.0.1:{server.server_port}"
+        monkeypatch.setattr(huggingface_hub, "HfApi", lambda: huggingface_hub.hf_api.HfApi(endpoint, token=False))
+        download = huggingface_hub.hf_hub_download
+        monkeypatch.setattr(huggingface_hub, "hf_hub_download", partial(download, endpoint=endpoint, token=False))
+        monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.setattr(tenacity, "wait_exponential", tenacity.wait_none)
+        monkeypatch.setenv("NO_PROXY", "127.0.0.1")
+        yield state
+        server.shutdown()
+
+
+def test_a_busy_hub_and_a_dropped_connection_are_tried_again(hub, tmp_path):
+    hub.faults = {("GET", "b"): [429, 503, 0], ("GET", "0.tar"): [503, 0, 503]}
+    assert shards.find_shards("a/b")[0].fetch(tmp_path).read_bytes() == FILES["0.tar"]
+    assert not any(hub.faults.values())
+
+
+@pytest.mark.parametrize(("request_", "status"), [(("GET", "b"), 404), (("HEAD", "0.tar"), 403)])
+def test_a_refusal_gives_the_hubs_reason_and_the_mend_at_once(hub, tmp_path, request_, status):
+    hub.faults = {request_: [status, status]}
+    reason = {404: "404: Not Found", 403: "403: Ask the owners."}[status]
+    with pytest.raises(ValueError, match=f"{reason}.*huggingface.co/datasets/a/b.*hf auth login"):
+        shards.find_shards("a/b")[0].open(tmp_path)
+    assert hub.faults[request_] == [status]
+
+
+def test_the_next_shard_downloads_while_this_one_is_scored_and_no_needless_one(hub, tmp_path, monkeypatch):
+    monkeypatch.setattr(shards, "open_tar", lambda *_: ["an entry"])
+    overlapped = []
+
+    def score(*_):
+        overlapped.append(hub.arrived["1.tar"].wait(20))
+
+    found = shards.find_shards("a/b")
+    list(turns.take_turns(found, 2, 0, tmp_path, lambda shard: tmp_path / shard.name, lambda _: None, score))
+    assert overlapped == [True, True] and hub.fetched == ["0.tar", "1.tar"]
+
+
+def test_a_tgz_beside_its_unpacked_folder_is_read_once(tmp_path):
+    (tmp_path / "part").mkdir()
+    for name in ("part/0.caption", "part.tgz"):
+        (tmp_path / name).touch()
+    assert [shard.name for shard in shards.find_shards(str(tmp_path))] == ["part"]
