@@ -1,6 +1,5 @@
 """A researcher's own reward, validation file and instruction, and the page that walks through them."""
 
-import csv
 import json
 import re
 import runpy
@@ -30,6 +29,7 @@ from cr3.training.learner import Learner
 from cr3.training.settings import Settings
 from helpers import (
     ROOT,
+    SMOLVLM,
     exit_codes,
     flags,
     history,
@@ -246,13 +246,23 @@ def test_kl_is_the_mean_estimate_over_the_tokens(tiny):
 
 def test_the_page_runs_from_data_to_a_comparison(tiny, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    page = (ROOT / "docs/experiment.md").read_text().replace("Qwen/Qwen2.5-VL-3B-Instruct", tiny("qwen"))
-    small = ["--max-new-tokens", "3", "--max-pixels", "16384"]
+    Path("COCO/images").mkdir(parents=True)
+    things = [{"name": "cat", "box": [0.1, 0.2, 0.5, 1]}, *[{"name": "dog", "box": [0, 0, 1, 1]}] * 2]
+    photos = [{"file": f"{n:03}.png", "captions": ["A cat."], "objects": things} for n in range(130)]
+    write_lines(Path("COCO/photos.jsonl"), photos)
+    for n in range(130):
+        noise(30, 30, n).save(f"COCO/images/{n:03}.png")
+
+    def make(argv):
+        monkeypatch.setattr("sys.argv", ["make.py", *argv])
+        runpy.run_path("data/boxes/make.py")
+
+    page = (ROOT / "docs/experiment.md").read_text().replace(SMOLVLM, tiny("qwen"))
     scripts = {
-        "train.py": lambda argv: train.main([*argv, *small, "--steps", "2", "--batch-size", "2"]),
-        "evaluate.py": lambda argv: evaluate.main([*argv, *small]),
+        "train.py": lambda argv: train.main([*argv, "--max-new-tokens=3", "--steps=2", "--batch-size=2"]),
+        "evaluate.py": lambda argv: evaluate.main([*argv, "--max-new-tokens=3"]),
         "tools/report.py": report.main,
-        "data/counting/draw.py": lambda _: runpy.run_path("data/counting/draw.py"),
+        "data/boxes/make.py": make,
     }
     for language, block in re.findall(r"(?s)```(\w+)\n(.*?)```", page):
         if language == "python":
@@ -263,20 +273,18 @@ def test_the_page_runs_from_data_to_a_comparison(tiny, tmp_path, monkeypatch, ca
             for _, script, *argv in map(shlex.split, block.replace("\\\n", "").splitlines()):
                 scripts[script](argv)
         else:
-            out = capsys.readouterr().out
-            assert out.count(block) == 2 and "validation rows" not in out
+            assert capsys.readouterr().out.count(block) == 4
 
-    runs = [Path(f"runs/counting-{seed}") for seed in (0, 1)]
-    assert [history(run)[-1]["val_count"] for run in runs] == [{"few": 30, "many": 30}] * 2
-    assert lines(runs[0] / "samples.jsonl") != lines(runs[1] / "samples.jsonl")
-    assert "counting-" in Path("runs/counting.html").read_text()
-    for name in ("before", "counting-0", "counting-1"):
+    assert (
+        history(Path("runs/boxes-grpo"))[-1].items() >= {"val_count": {"default": 24}, "val_terms": {"iou": 0}}.items()
+    )
+    assert "less before, paired" in Path("runs/boxes.html").read_text("utf-8")
+    for name in ("before", "after", "blind"):
         scores = json.loads(Path(f"runs/eval/{name}/results.json").read_text())["questions"]
-        assert scores["questions"] == 60 and scores.keys() > {"few", "many"}
-        with open(f"runs/eval/{name}/questions.tsv", newline="") as file:
-            assert [row["answer"] for row in csv.DictReader(file, delimiter="\t")] == list("123456" * 10)
+        assert scores.items() >= {"questions": 100, "think": 1, "instruction": "", "iou": 0}.items()
 
-    question = read_data(Path("data/counting/val.jsonl"))[0][2]  # a random model writes no tags, so try some
-    replies = [f"<think>Hm.</think><answer>{count}</answer>" for count in (3, 4)]
-    terms = [score("data/counting/reward.py:near", reply, question) for reply in replies]
-    assert [(each["reward"], each["accuracy"], each["miss"]) for each in terms] == [(2, 1, 0), (1.5, 0, 1)]
+    question = read_data(Path("data/boxes/val.jsonl"))[0][2]  # a random model writes no tags, so try some
+    assert question.reply == "<think>middle left</think><answer>10 20 50 99</answer>"
+    replies = [question.reply, "<think></think><answer>30 20 70 99</answer>"]
+    terms = [score("data/boxes/reward.py:iou", reply, question) for reply in replies]
+    assert [(each["accuracy"], each["iou"]) for each in terms] == [(1, 1), (0, approx(1 / 3))]

@@ -14,12 +14,15 @@ from cr3.evaluation.benchmark_files import image_finder
 
 WHERE = "cocodataset.org has val2017.zip and annotations_trainval2017.zip: unpack both into one folder"
 
+Box = tuple[float, float, float, float]  # left, top, right and bottom, as shares of the photo
+
 
 @dataclass(frozen=True)
 class Photo:
     file: Path
     captions: list[str]
     areas: dict[str, float]  # kind of object -> the share of the photo that its boxes cover, summed
+    boxes: list[tuple[str, Box]]  # each object's kind and place
 
 
 def read_photos(folder: Path) -> list[Photo]:
@@ -57,7 +60,7 @@ def listed_photos(file: Path) -> Iterator[Photo]:
             boxes = []
             for thing in row["objects"]:
                 left, top, right, bottom = map(float, thing["box"])
-                boxes.append((thing["name"], (right - left) * (bottom - top)))
+                boxes.append((thing["name"], (left, top, right, bottom)))
             if not isinstance(row["captions"], list):
                 raise UserError("captions should be a list")
             photo = make_photo(locate(text_cell("file", row["file"])), row["captions"], boxes)
@@ -97,20 +100,20 @@ def photos_of_part(captions_file: Path) -> list[Photo]:
     with reading(instances_file):
         kinds = {kind["id"]: kind["name"] for kind in instances["categories"]}
         for note in instances["annotations"]:
-            _, _, width, height = note["bbox"]  # in pixels
-            boxes[note["image_id"]].append((kinds[note["category_id"]], width * height))
+            left, top, width, height = note["bbox"]  # in pixels
+            boxes[note["image_id"]].append((kinds[note["category_id"]], (left, top, left + width, top + height)))
         photos = []
         for image in instances["images"]:
-            pixels = image["width"] * image["height"]
-            shares = [(kind, area / pixels) for kind, area in boxes[image["id"]]]
+            wide, high = image["width"], image["height"]
+            shares = [(kind, (a / wide, b / high, c / wide, d / high)) for kind, (a, b, c, d) in boxes[image["id"]]]
             photos.append(make_photo(locate(image["file_name"]), captions[image["id"]], shares))
     return photos
 
 
-def make_photo(file: Path, captions: list[Any], boxes: list[tuple[str, float]]) -> Photo:
+def make_photo(file: Path, captions: list[Any], boxes: list[tuple[str, Box]]) -> Photo:
     areas: dict[str, float] = {}
-    for kind, area in boxes:
-        if area > 0:
+    for kind, (left, top, right, bottom) in boxes:
+        if (area := (right - left) * (bottom - top)) > 0:
             areas[str(kind)] = areas.get(str(kind), 0) + area
     texts = [" ".join(caption.split()) for caption in captions if isinstance(caption, str)]
-    return Photo(file, [text for text in texts if text], areas)
+    return Photo(file, [text for text in texts if text], areas, boxes)
