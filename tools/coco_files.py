@@ -60,7 +60,7 @@ def listed_photos(file: Path) -> Iterator[Photo]:
             boxes = []
             for thing in row["objects"]:
                 left, top, right, bottom = map(float, thing["box"])
-                boxes.append((thing["name"], (left, top, right, bottom)))
+                boxes.append((thing["name"], (right - left) * (bottom - top), (left, top, right, bottom)))
             if not isinstance(row["captions"], list):
                 raise UserError("captions should be a list")
             photo = make_photo(locate(text_cell("file", row["file"])), row["captions"], boxes)
@@ -100,20 +100,22 @@ def photos_of_part(captions_file: Path) -> list[Photo]:
     with reading(instances_file):
         kinds = {kind["id"]: kind["name"] for kind in instances["categories"]}
         for note in instances["annotations"]:
-            left, top, width, height = note["bbox"]  # in pixels
-            boxes[note["image_id"]].append((kinds[note["category_id"]], (left, top, left + width, top + height)))
+            boxes[note["image_id"]].append((kinds[note["category_id"]], note["bbox"]))  # in pixels
         photos = []
         for image in instances["images"]:
             wide, high = image["width"], image["height"]
-            shares = [(kind, (a / wide, b / high, c / wide, d / high)) for kind, (a, b, c, d) in boxes[image["id"]]]
+            shares = []
+            for kind, (left, top, width, height) in boxes[image["id"]]:
+                box = (left / wide, top / high, (left + width) / wide, (top + height) / high)
+                shares.append((kind, width * height / (wide * high), box))
             photos.append(make_photo(locate(image["file_name"]), captions[image["id"]], shares))
     return photos
 
 
-def make_photo(file: Path, captions: list[Any], boxes: list[tuple[str, Box]]) -> Photo:
+def make_photo(file: Path, captions: list[Any], boxes: list[tuple[str, float, Box]]) -> Photo:
     areas: dict[str, float] = {}
-    for kind, (left, top, right, bottom) in boxes:
-        if (area := (right - left) * (bottom - top)) > 0:
+    for kind, area, _ in boxes:
+        if area > 0:
             areas[str(kind)] = areas.get(str(kind), 0) + area
     texts = [" ".join(caption.split()) for caption in captions if isinstance(caption, str)]
-    return Photo(file, [text for text in texts if text], areas, boxes)
+    return Photo(file, [text for text in texts if text], areas, [(str(kind), box) for kind, _, box in boxes])
