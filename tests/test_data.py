@@ -135,7 +135,7 @@ def test_a_split_loses_no_row_and_shares_no_image(seed):
     count = rng.choice([1, 2, 5, 60])
     rows = [tasks.Triplet(str(n), b"a%d" % n, "a", b"b%d" % n, "b") for n in range(count)]
     digests = {image: str(rng.randrange(rng.choice([2, 8]) * count)) for row in rows for image in row.images}
-    train, val = splitting.split(rows, digests, rng.choice([3, 1000]), seed)
+    train, val = splitting.split(rows, digests, rng.choice([3, 1000]))
     assert train and sorted(train + val, key=lambda row: int(row.id)) == rows and (val or count < 60)
     assert not {digests[i] for row in train for i in row.images} & {digests[i] for row in val for i in row.images}
 
@@ -143,7 +143,7 @@ def test_a_split_loses_no_row_and_shares_no_image(seed):
 def test_copies_of_an_image_are_found_by_content(records, tmp_path):
     noise(8, 8, 0).save(tmp_path / "copy.bmp")
     rows, digests = read_data(write_lines(tmp_path / "t.jsonl", [records[0], records[1] | {"image": "copy.bmp"}]))
-    assert splitting.split(rows, digests, 1, 0)[1] == []
+    assert splitting.split(rows, digests, 1)[1] == []
     assert len(splitting.split(*read_data(write_lines(tmp_path / "t.jsonl", records)), 1)[1]) == 1
 
 

@@ -157,7 +157,7 @@ def assert_is_the_export(name, export):
     [("qwen", 2, ""), ("internvl", 1, "--lora-rank 2"), ("smolvlm", 1, "--freeze-vision --beta 0.1 --format-warmup 1")],
 )
 def test_a_checkpoint_is_the_model_that_was_exported_at_its_step(tiny, scene_file, tmp_path, family, count, more):
-    model = tiny(family, tied=family == "qwen", dtype=torch.bfloat16)
+    model = tiny(family, tied=family == "qwen")
     run_ranks(count, train_with_random_reward, flags(model, scene_file, tmp_path, f"--steps 1 --val-size 0 {more}"))
     [step] = (tmp_path / "checkpoints").glob("step-*")
     assert_is_the_export(step, tmp_path / "model")
@@ -206,7 +206,7 @@ def test_bf16_keeps_an_adapter_that_merging_would_round_away(stopped, scene_file
     monkeypatch.setattr(evaluate, "greedy_replies", asked := Mock(wraps=evaluate.greedy_replies))
     evaluate.main([*argv, "--bf16"])
     got = asked.call_args.args[0].model.state_dict()
-    base = policy_of(str(stopped.parent / "models/base"), Processor(str(step))).model.state_dict()
+    base = policy_of(str(stopped.parent / "models/base")).model.state_dict()
     assert all(torch.equal(got[name], base[name].bfloat16()) for name in base)
     adapters = load_file(stopped / "two/adapter/adapter_model.safetensors")
     assert len(got) == len(base) + len(adapters)

@@ -136,9 +136,7 @@ def test_markers_system_and_answers(folder):
     row = one(folder, image="0.png", prompt=chat, solution=[0, 0, 4, 4.5])
     assert (row.parts, row.answers, row.system) == ((first, "Where?"), ("[0, 0, 4, 4.5]",), "Be brief.")
 
-    row = one(
-        folder, images=[], prompt="What is SVG's <image>?", answer="a tag", Task="mine", system=[1], image="a.png"
-    )
+    row = one(folder, images=[], prompt="What is SVG's <image>?", answer="a tag", Task="mine", system=[1])
     assert (row.parts, row.task, row.system) == (("What is SVG's <image>?",), "default", "")
     assert "markers stay text" in dataset.describe(folder, [row])
 

@@ -295,8 +295,11 @@ def test_a_template_in_the_tokenizers_config_alone_works(tiny, copy_of, scene_fi
         (None, "has no chat template"),
         ("{{ 'user: ' + messages[0].content }}", "cannot place an image"),
         ("{{ messages[0].content }}", "places 0 of"),
-        ("<|image_pad|>{{ messages[0].content[-1].text }}", "places 1 of"),
-        ("<|image_pad|><|image_pad|>{{ messages[0].content[-1].text }}", "leaves out some"),
+        ("{{ '<|image_pad|>' if messages[0].content[1] }}{{ messages[0].content[-1].text }}", "places 1 of"),
+        (
+            "{{ '<|image_pad|>' * (messages[0].content | length // 2) }}{{ messages[0].content[-1].text }}",
+            "leaves out some",
+        ),
         ("{% if %}", "cannot place an image"),
     ],
 )

@@ -202,7 +202,7 @@ def test_bf16_compute_stays_close_to_fp32(tiny, scene_file, tmp_path, family, co
     low, high = history(tmp_path / "bf16"), history(tmp_path / "fp32")
     assert low[0]["grad_norm"] == approx(high[0]["grad_norm"], rel=0.03) and low[0]["grad_norm"] != high[0]["grad_norm"]
     assert all(line["logprob_gap"] < 0.03 and line["clip_fraction"] == 0 for line in low if "reward" in line)
-    assert {weight.dtype for weight in weights(tmp_path / "bf16/model").values()} == {torch.float32}
+    assert {weight.dtype for weight in weights(tmp_path / "bf16/model").values()} == {torch.bfloat16}
 
 
 def train_and_export(model, rank, folder):

@@ -246,7 +246,7 @@ def test_a_run_records_its_code_and_a_resume_on_other_code_says_so(tmp_path):
         return subprocess.check_output(["git", *who, *map(str, arguments)], cwd=cwd, text=True).strip()
 
     def record(steps_done):
-        return provenance.record(provenance.current_code(reward, root), tmp_path / "run", steps_done)
+        return provenance.record(provenance.current_code([reward], root), tmp_path / "run", steps_done)
 
     root, reward = tmp_path / "code", tmp_path / "reward.py"
     for file in (root / "train.py", root / "cr3/a.py", root / "venv/cr3/scripts/train.py", reward):
@@ -260,18 +260,21 @@ def test_a_run_records_its_code_and_a_resume_on_other_code_says_so(tmp_path):
 
     for file in (root / "train.py", root / "cr3/new.py", reward):
         file.write_text("x = 2\n")
+    (root / "train.py").write_text("import cr3.new\n")
     assert "with uncommitted changes" in (warning := record(4)) and "the reward's file has changed" in warning
     git("clone", "-q", root, tmp_path / "clone")
     git("apply", tmp_path / "run/code/from-step-5/changes.patch", cwd=tmp_path / "clone")
-    assert provenance.current_code(reward, tmp_path / "clone").summary == provenance.current_code(reward, root).summary
+    assert (
+        provenance.current_code([reward], tmp_path / "clone").summary == provenance.current_code([reward], root).summary
+    )
     copies = sorted(tmp_path.glob("run/code/*/reward/reward.py"))
     assert [file.read_text() for file in copies] == ["x = 1\n", "x = 2\n"]
 
     installed = provenance.current_code(
-        None, root / "venv/cr3/scripts"
+        [], root / "venv/cr3/scripts"
     ).summary  # inside a repository that is not its own
     (root / "venv/cr3/scripts/train.py").write_text("x = 3\n")
-    assert installed["commit"] is None and installed != provenance.current_code(None, root / "venv/cr3/scripts").summary
+    assert installed["commit"] is None and installed != provenance.current_code([], root / "venv/cr3/scripts").summary
 
 
 def test_a_driver_that_is_too_old_stops_every_command_unless_the_gpu_is_hidden(run, tiny, data, tmp_path, monkeypatch):

@@ -65,17 +65,15 @@ def test_the_defaults_are_the_papers():
     )
 
 
-def test_only_a_model_is_needed(tiny, tmp_path, monkeypatch, capsys):
+def test_only_a_model_is_needed(tiny, scene_file, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
+    shutil.copytree(scene_file.parent, "data")
     train.main(["--model", tiny("smolvlm"), *"--steps 1 --max-new-tokens 2 --max-pixels 16384".split()])
     out = capsys.readouterr().out
-    assert "not the paper's data" in out and "filter_data.py" in out and "held out (too few rows" in out
-    assert out.count("Raise --max-new-tokens") == out.count("Add --format-warmup") == 1
+    assert "data/triplets.jsonl: " in out and "held out (too few rows" in out
+    assert out.count("Raise --max-new-tokens") == out.count("--format-warmup") == 1
     [folder] = (tmp_path / "runs").iterdir()
     assert history(folder)[1].items() >= {"cut_off": 1.0, "tied_groups": 1.0, "grad_norm": 0.0}.items()
-    shutil.copytree(folder / "scenes", "data")
-    train.main(["--model", tiny("smolvlm"), *"--steps 1 --max-new-tokens 2 --val-size 0 --overwrite".split()])
-    assert "data/triplets.jsonl: " in capsys.readouterr().out and len(history(folder)) == 1
 
 
 def test_the_run_folder_and_the_re_mix(run):

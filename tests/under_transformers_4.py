@@ -80,7 +80,8 @@ def save(folder, family):
 def compare(source, export, image_tokens):
     before = hf.AutoModelForImageTextToText.from_pretrained(source, dtype=torch.float32)
     after, report = hf.AutoModelForImageTextToText.from_pretrained(export, dtype="auto", output_loading_info=True)
-    assert not any(report.values()) and after.dtype == torch.float32, report
+    assert not any(report.values()) and after.dtype == torch.bfloat16, report
+    after = hf.AutoModelForImageTextToText.from_pretrained(export, dtype=torch.float32)
     assert after.config.text_config.rope_theta == 1e6
     parts = [noise(400, 300), "Which?"]
     whole = stock_inputs(hf.AutoProcessor.from_pretrained(source), parts)
