@@ -28,7 +28,7 @@ def group_advantages(rewards: Tensor) -> Tensor:
 def token_weights(lengths: Tensor) -> Tensor:
     """The two means of Eq. 2 as one weight for each token of completion i: 1 / (N |o_i|). [N] -> [N].
 
-    Taken over the whole batch, these make the loss a plain sum, which any split over micro-batches or ranks keeps.
+    Here N is the whole batch, questions x G. The loss is then a plain sum, which micro-batches and ranks can share out.
 
     >>> token_weights(torch.tensor([1, 4]))
     tensor([0.5000, 0.1250])
@@ -44,7 +44,7 @@ def grpo_loss(
     *,
     clip: float = 0.2,
     beta: float = 0.0,
-    ref_logp: Tensor | None = None,  # [N, T] under the model that training started from; needed when beta > 0
+    ref_logp: Tensor | None = None,  # [N, T] under the model that GRPO started from; needed when beta > 0
     weights: Tensor | None = None,  # [N] from token_weights, when these N are only part of the batch
 ) -> Tensor:
     """Minus Eq. 2. A ratio of 1.5 on a good completion is clipped to 1.2:

@@ -141,7 +141,7 @@ class Lanes:
         self.position = inputs["position_ids"][..., -1:]
 
 
-# The one idea of cr3/fast/
+# The one idea of cr3/fast/, which calls this in each layer. Skip it on a first reading.
 
 
 def shared_prompt_attention(

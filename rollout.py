@@ -99,7 +99,8 @@ def rollout(
 def draw(lanes: Lanes, member: Tensor, uniform: Tensor | None, temperature: float) -> tuple[Tensor, Tensor]:
     """Each completion's next token [n], and its log-prob [n]. `uniform` has a number for each completion, [Q, G].
 
-    Completions may share a lane. So each lane chooses for all G of its group, and each completion takes its own choice.
+    This is torch.multinomial with seeded numbers. In policy.py, completion i has lane i. In cr3/fast/ some share a
+    lane, so each lane chooses for all G of its group, and each completion takes its own choice.
     """
     logp = log_probs(lanes.logits, temperature)  # [lanes, V]
     if uniform is None:

@@ -138,7 +138,7 @@ def plain_reply(answer: str) -> str:
 
 def training_questions(triplet: Triplet, task: str, number: int, rng: random.Random, mirror: bool) -> list[Question]:
     """The task's `number`-th training question, made from this triplet. With `mirror`, all four ways to ask it."""
-    if rng.random() < 0.5:  # otherwise "pick the image that is not generated" would always win
+    if rng.random() < 0.5:  # the paper's negative images are generated, so "pick the real photo" would always win
         triplet = triplet.flipped()
     if task == "citm":  # noqa: SIM108
         swap = number % 2 == 0  # matches and mismatches, 1:1

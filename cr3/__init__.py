@@ -1,4 +1,4 @@
-"""All of CR³ that is not the paper. docs/development.md has its parts, and the order in which they may import."""
+"""All of CR³ that is not the paper. docs/changing.md has its parts, and the order in which they may import."""
 
 from pathlib import Path
 

@@ -26,5 +26,5 @@ def scene_file(tmp_path_factory):
 @pytest.fixture(scope="session")
 def real_data():
     if not os.environ.get("CR3_TEST_DATA"):
-        pytest.skip("needs real benchmark files: set CR3_TEST_DATA (docs/development.md)")
+        pytest.skip("needs real benchmark files: set CR3_TEST_DATA (docs/changing.md)")
     return Path(os.environ["CR3_TEST_DATA"]).absolute()

@@ -25,7 +25,7 @@ metric_list: [{metric: exact_match, aggregation: mean, higher_is_better: true}]
 LOADER = "from PIL import Image\ndef load(row): return [Image.open(name) for name in row['images']]"
 
 
-@pytest.mark.skipif(not PYTHON, reason="needs lmms-eval: set CR3_LMMS_PYTHON (docs/development.md)")
+@pytest.mark.skipif(not PYTHON, reason="needs lmms-eval: set CR3_LMMS_PYTHON (docs/changing.md)")
 @pytest.mark.parametrize(
     ("family", "name", "options"),
     [("qwen", "qwen2_5_vl", ",min_pixels=3136,system_prompt="), ("internvl", "internvl_hf", ",max_patches=1")],

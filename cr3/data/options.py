@@ -68,7 +68,7 @@ def readings(key: str, options: Options) -> dict[str, str]:
 
 def kinds_of_key(records: Iterable[Any]) -> tuple[str, ...]:
     """Those that fit every row of the file that has options and a key of any kind."""
-    kinds = KINDS
+    kinds: tuple[str, ...] = KINDS
     for columns in (Columns(record) for record in records if isinstance(record, dict)):
         try:
             options = options_of(columns)

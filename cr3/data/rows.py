@@ -167,7 +167,8 @@ def written_reply(columns: Columns, chat: Chat) -> str:
     alike = [
         cell for name, cell in columns.record.items() if plain(name) in (*QUESTION["answer"], "response", "output")
     ]
-    for cell in (chat.reply, own, *alike):
+    cells: list[Any] = [chat.reply, own, *alike]
+    for cell in cells:
         text = chats.text_of(cell[0]) if chats.is_chat(cell) else cell
         if isinstance(text, str) and read_answer(text) and ANSWER.sub("", text).strip():
             return clean_text("reply", text)

@@ -17,8 +17,7 @@ from cr3.folders import Folder
 
 Results = dict[str, dict[str, Any]]  # benchmark -> metric -> value
 PROTOCOL = ("limit", "bare_word", "blind", "likelihood")  # flags that a result notes if given: they change its meaning
-ASKED = ("think", "instruction", "max_pixels", "max_new_tokens", "bf16", "blind", "likelihood", "cut_off")
-ASKED += ("reward_function",)
+ASKED = "think instruction max_pixels max_new_tokens bf16 blind likelihood cut_off reward_function".split()
 
 
 def how_asked(args: argparse.Namespace, max_pixels: int, dtype: str) -> dict[str, Any]:

@@ -2,7 +2,7 @@
 
 import shutil
 from collections.abc import Callable, Iterator, Sequence
-from multiprocessing.pool import ThreadPool
+from multiprocessing.pool import AsyncResult, ThreadPool
 from pathlib import Path
 
 from tqdm import tqdm
@@ -28,7 +28,7 @@ def take_turns(
     filter_shard: FilterShard,
 ) -> Iterator[Share]:
     """Go on until the sample has `size` entries. Every rank yields every shard that is used, with its quota."""
-    downloads = {}  # by the turn that they are for
+    downloads: dict[int, AsyncResult[object]] = {}  # by the turn that they are for
 
     def scratch_of(start: int) -> Path:
         return scratch_folder(out, RANK) / str(start)
