@@ -82,7 +82,9 @@ def ask_model(args: argparse.Namespace, loaded: dict[str, list[Item]]) -> None:
             policy.processor = processor.resized(processor.source_pixels) if is_general else processor
             asked = results.how_asked(args, policy.processor.max_pixels, str(dtype))
             with launch.if_memory_runs_out("run this again with a lower --batch-size"):
-                found = replies.collect(ask, items, args, asked, is_resized=is_general, title=name)
+                found = replies.collect(
+                    ask, items, args, asked | {"thought": processor.thought}, is_resized=is_general, title=name
+                )
             if reward := reward_for(name, args):
                 items = replies.judged(reward, items, found, args.think)
             if fsdp.rank() == 0:

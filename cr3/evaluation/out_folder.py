@@ -21,7 +21,8 @@ from cr3.stored import evaluations, unmarked
 from tasks import Question
 
 REPLIES = r"rank-\d+\.jsonl"
-CODE = [SCRIPTS / "policy.py", SCRIPTS / "rollout.py", PACKAGE / "data/images.py", *sorted(PACKAGE.glob("model/*.py"))]
+CODE = [SCRIPTS / "policy.py", SCRIPTS / "rollout.py", PACKAGE / "data/images.py", PACKAGE / "rounding.py"]
+CODE += sorted(PACKAGE.glob("model/*.py"))
 
 
 class Reply(NamedTuple):
