@@ -30,9 +30,12 @@ def read_text(path: Path) -> str:
         data = path.read_bytes()
     except OSError as error:
         raise UserError(f"cannot read {path}: {error.strerror}. Give the path of a data file") from error
+    if not data:
+        return ""
     decoded = UnicodeDammit(data, user_encodings=[json.detect_encoding(data), "windows-1252"])
     text = decoded.unicode_markup or ""
-    if not str(decoded.original_encoding).startswith("utf") and GARBLED.search(text):
+    is_garbled = not str(decoded.original_encoding).startswith("utf") and GARBLED.search(text)
+    if is_garbled or (text and decoded.contains_replacement_characters):
         raise UserError(f"cannot read {path}: it is not UTF-8 text, nor Western European. Save it as UTF-8")
     return text
 
