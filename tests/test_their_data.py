@@ -1,5 +1,6 @@
 """Questions whose pictures, options, history or answers lie outside the prompt, and answers that match by value."""
 
+import base64
 from pathlib import Path
 
 import datasets
@@ -53,6 +54,14 @@ def reply(content):
             "no",
         ),
         ({"messages": [user("A: <img>1.png</img> B: <img>0.png</img>"), reply("x")]}, "A: [1.png] B: [0.png]", "x"),
+        (
+            {"image_2": "1.png", "image_1": "0.png", "question": "<image 1><image 2>?", "answer": "x"},
+            "[0.png][1.png]?",
+            "x",
+        ),
+        ({"image": "0.png", "image2": {"path": "1.png"}, "question": "?", "answer": "x"}, "[0.png][1.png]?", "x"),
+        ({"question": "?", "answers": [{"answer": "x"}, {"answer": "x"}]}, "?", "x"),
+        ({"question": "?", "choices": ["Bb", "BB", "bb"], "answer": "Bb"}, "?\nA. Bb\nB. BB\nC. bb", "A"),
         ({"question": "In ![](0.png)?", "answer": "x"}, "In [0.png]?", "x"),
         (
             {"messages": [user("Find <ref-object>"), reply("<bbox>")], "image": "0.png"}
@@ -77,6 +86,7 @@ def test_what_lies_outside_the_prompt_is_put_into_it(record, asks, accepts):
         ("a.csv", {"Option 2": "blue", "Option 1": "red"}, ["(a)", "B. blue"]),
         ("a.csv", {"choices": ["red", "blue"]}, ["red", "Blue"]),
         ("a.jsonl", {"choices": ["red", "blue"]}, [0, 1]),
+        ("a.csv", {"opa": "red", "opb": "blue", "opc": ""}, "AB"),
         ("a.jsonl", {"options": ["A. red", "B. blue"]}, [1, 2]),
         ("a.jsonl", {"options": {"B": "blue", "A": "red"}}, ["A", "blue"]),
         ("a.parquet", {"choices": {"label": ["A", "B"], "text": ["red", "blue"]}}, "AB"),
@@ -98,6 +108,29 @@ def test_options_that_the_prompt_has_stand_once_and_numbers_follow_the_whole_fil
     assert [row.answers[:2] for row in rows_of("a.jsonl", *counted)] == [("B", "5"), ("A", "4")]
 
 
+def test_a_blank_option_keeps_its_letter_and_a_list_of_numbers_is_options():
+    for options in ({"A": "", "B": 3, "C": "", "D": 4}, {"choices": "[null, 3, null, 4]"}):
+        [row] = rows_of("a.csv", {"question": "?", **options, "answer": "D"})
+        assert (row.text, row.answers[:2]) == ("?\nB. 3\nD. 4", ("D", "4"))
+
+
+def test_only_a_reply_that_ends_in_the_right_answer_is_taught():
+    replies = [{"answer": "red", "response": f"<think>Hm.</think><answer>{said}</answer>"} for said in ("Red", "blue")]
+    rows = rows_of(
+        "a.jsonl", *({"question": "?"} | each for each in [*replies, {"response": "<think>Hm.</think> Red"}])
+    )
+    assert [row.reply for row in rows] == [replies[0]["response"], "", replies[0]["response"]]
+
+
+def test_an_image_folders_csv_stays_text_and_bare_base64_is_an_image():
+    Path("pictures/train").mkdir(parents=True)
+    noise(8, 8).save("pictures/train/a.png")
+    encoded = base64.b64encode(Path("0.png").read_bytes()).decode()
+    Path("pictures/train/metadata.csv").write_text(f"file_name,question,answer\na.png,?,007\n{encoded},?,None\n")
+    rows, digests = read_data(Path("pictures"))
+    assert [row.answer for row in rows] == ["007", "None"] and len(set(digests.values())) == 1
+
+
 ROW = {"question": "?", "answer": "x"}
 
 
@@ -109,6 +142,10 @@ ROW = {"question": "?", "answer": "x"}
         ([ROW | {"image": "0.png", "video": "a.mp4"}], '"video" holds a video'),
         ([ROW | {"image": "0.png"}, ROW | {"image": ""}], "a.jsonl:2: its image is blank"),
         ([ROW | {"question": "In <image 1>?"}], "numbered <image>"),
+        ([ROW | {"media": [{"path": "0.png"}]}], '"media" seems to hold an image'),
+        ([ROW | {"image": "0.png", "question": "<img>1.png</img>"}], "name other images"),
+        ([ROW | {"answer": "B", "alternatives": ["x", "y"]}], '"alternatives" may hold its options'),
+        ([ROW | {"answer": [1, 2, 30, 40]}], "may be one box"),
         ([ROW | {"answer": "<bbox>"}], 'no "objects"'),
         ([ROW | {"answer": "<bbox><bbox>", "objects": {"bbox": [[1]]}}], "too few values"),
         ([ROW | {"choices": ["a", "b"], "answer": 1}], '"choices" from 0 or 1'),
@@ -172,9 +209,10 @@ def test_deep_grey_and_large_metadata_give_the_plain_picture():
 
 SAME = r"""1,250|1250; 3.0|3; B.|B; (b)|B; \boxed{46}|46; 3\sqrt{7}|3 \sqrt { 7 }; 0.5|a half; 0.5|\frac { 1 } { 2 };
 $-\dfrac{3}{4}$|-0.75; 6%|6; 50%|0.5; two thirds|2/3; Three|3; x^2+1|x^{2} + 1; [1,2]|[1, 2]; 30^\circ|30;
-**Yes.**|yes"""
+**Yes.**|yes; \boxed{\text{(B)}}|B; \frac{1.5}{2}|0.75; (1,2)|(1.0, 2.0)"""
 OTHER = r"""1,520|1250; A or B|B; 3 or 4|3; 0.33|1/3; 7|007; -3|3; \frac{8}{5}|\frac{5}{8}; 1 2|12; not 3|3; 2\pi|2;
-1.2 million|1.2; 50%|0.5%; no table|not able; \frac{1+2}{3}|1+2/3; 3 m|3 cm; [1, 23]|[12, 3]"""
+1.2 million|1.2; 50%|0.5%; no table|not able; \frac{1+2}{3}|1+2/3; 3 m|3 cm; [1, 23]|[12, 3]; $5|€5;
+\frac{1}{2}3|1/23"""
 
 
 @pytest.mark.parametrize(("pairs", "is_right"), [(SAME, 1), (OTHER, 0)], ids=["same", "other"])

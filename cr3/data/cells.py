@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from cr3.data import chats
-from cr3.data.columns import is_blank, plain
+from cr3.data.columns import BASE64, is_blank, plain
 from cr3.data.records import Number, with_numbers
 from cr3.errors import UserError
 from rewards import TAG, read_answer
@@ -41,6 +41,8 @@ def read_answers(key: str, value: Any) -> list[str]:
     """
     if chats.is_chat(value) and len(value) == 1 and "role" in value[0]:  # TRL's "completion"
         value = chats.text_of(value[0])
+    if chats.is_chat(value) and all("answer" in each for each in value):  # VQA's, one from each person
+        value = [each["answer"] for each in value]
     if not isinstance(value, list) or not value:
         return [bare_answer(key, value)]
     all_numbers = all(isinstance(each, Number | int | float) for each in value)
@@ -76,6 +78,8 @@ def read_image(key: str, value: Any, folder: Path) -> ImageFile:
         return read_image(key, held[0], folder)
     if isinstance(value, str) and DATA_URI.match(value):
         return from_base64(key, value.partition(",")[2])
+    if isinstance(value, str) and value.startswith(BASE64) and "." not in value:
+        return from_base64(key, value)
     if isinstance(value, str) and value.startswith(("http://", "https://")):
         raise UserError(f'"{key}" is a URL; download the image, and give its path')
     return image_path(key, value, folder)

@@ -1,5 +1,7 @@
 """Which column of a record holds what. To read another project's files, add its names to QUESTION."""
 
+import ast
+import contextlib
 import itertools
 import re
 import string
@@ -7,6 +9,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from cr3.data import chats
+from cr3.data.records import parse_json
 
 QUESTION = {  # a role, and the columns that can play it. The first that is filled does
     "prompt": ("prompt", "problem", "question", "conversations", "messages", "query", "instruction"),
@@ -27,12 +30,15 @@ LAYOUTS: dict[str, Mapping[str, tuple[str, ...]]] = {
 }
 KNOWN = {name.split(".")[0] for layout in LAYOUTS.values() for names in layout.values() for name in names}
 IMAGE_ENDINGS = (".png", ".jpg", ".jpeg", ".webp", ".gif", ".bmp", ".tif", ".tiff")
+NO_COMMA = re.compile(r"""(['"}])\s+(?=['"{])""")  # NumPy writes ['a' 'b'], which to Python is ['ab']
+BASE64 = ("iVBORw0KGgo", "/9j/", "R0lGOD", "UklGR")  # how a PNG, a JPEG, a GIF and a WebP begin
 PICTURE = "(?:image|img|picture|photo|figure)"
 PLACE = "(?:first|second|third|fourth|left|right|before|after)"
 EXTRA = {  # columns that complete a question (extras.py), by their plain names
     "more images": rf"{PICTURE}(?:_path)?_?(?:\d+|[a-h]|{PLACE})(?:_path)?|{PLACE}_{PICTURE}(?:_path)?",
-    "options": r"(?:answer_)?(?:choices|options)|candidates|(?:option|choice)_?(?:[a-z]|\d+)",
-    "reply": "response|output",
+    "options": r"(?:answer_|multiple_|mc_)?(?:choices|options)|(?:choice|option)s?_list|candidates|candidate_answers"
+    r"|(?:opt?|option|choice)_?(?:[a-j]|\d+)|answer_[a-j]",
+    "reply": "response|output|correct_choice_idx",
     "history": "history",
     "objects": "objects",
 }
@@ -90,21 +96,25 @@ class Columns:
         return [name for name in self.record if name not in used]
 
     def extra(self, role: str) -> list[str]:
-        """The filled columns that play this role of EXTRA's, in the file's order."""
-        filled = [name for name in self.others() if not is_blank(self.record[name]) and self.record[name] != []]
+        """The columns that play this role of EXTRA's, in the file's order. Of options, a blank one keeps its place."""
+        others = self.others()
+        filled = [name for name in others if not is_blank(self.record[name]) and self.record[name] != []]
         names = [name for name in filled if re.fullmatch(EXTRA[role], plain(name))]
         if role == "more images":
             files = [name for name in filled if plain(name) in ("file_name", "file_names") and not self.get("images")]
             return [name for name in filled if name in names + files and seems_an_image(self.record[name])]
+        if role == "options" and len(names) > 1:
+            return [name for name in others if re.fullmatch(EXTRA[role], plain(name))]
         if role == "options" and not names:
-            letters = {name.strip().upper(): name for name in filled}
+            letters = {name.strip(" ().").upper(): name for name in others}
             names = [letters[letter] for letter in itertools.takewhile(letters.__contains__, string.ascii_uppercase)]
             is_key = str(self.get("answer")).strip().upper() in letters
-            return names if len(names) > 1 and (names[0].isupper() or is_key) else []  # a and b may be a sum's terms
+            are_options = len(set(names) & set(filled)) > 1 and (names[0].isupper() or is_key)  # a and b may be terms
+            return names if are_options else []
         if role == "reply":
             return names if self.get("answer") is None else []
         if role == "history":
-            return [name for name in names if isinstance(self.record[name], list)]
+            return [name for name in names if isinstance(structure(self.record[name]), list)]
         if role == "objects" and names:
             texts = [self.get("prompt"), self.get("answer"), *map(self.record.get, self.extra("reply"))]
             return names if re.search("<ref-object>|<bbox>(?!.*</bbox>)", str(texts)) else []
@@ -151,10 +161,23 @@ def is_blank(value: Any) -> bool:
 
 
 def seems_an_image(cell: Any) -> bool:
-    first = cell[0] if isinstance(cell, list) and cell else cell
-    if isinstance(first, str):
-        return first.strip().lower().endswith(IMAGE_ENDINGS) or first.startswith("data:image/")
-    return isinstance(first, bytes) or (isinstance(first, dict) and "bytes" in first)
+    if isinstance(cell, str):
+        return cell.partition("?")[0].strip().lower().endswith(IMAGE_ENDINGS) or cell.startswith(
+            ("data:image/", *BASE64)
+        )
+    if isinstance(cell, dict):
+        return "bytes" in cell or any(map(seems_an_image, cell.values()))
+    return seems_an_image(cell[0]) if isinstance(cell, list) and cell else isinstance(cell, bytes)
+
+
+def structure(cell: Any) -> Any:
+    """The list or object that a text holds, as JSON, Python or NumPy writes one. Any other cell as it is."""
+    if isinstance(cell, str) and cell.lstrip().startswith(("[", "{")):
+        with contextlib.suppress(ValueError):
+            return parse_json(cell, as_typed=True)
+        with contextlib.suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
+            return ast.literal_eval(NO_COMMA.sub(r"\1, ", cell.strip()))
+    return cell
 
 
 def plain(name: str) -> str:

@@ -71,8 +71,7 @@ def parse_rows(path: Path, reading: Reading) -> list[tuple[str, Row | ValueError
     """Where each entry stands, and its row or why it has none."""
     folder = path.absolute().parent
     if datasets_library.is_data_set(path):
-        folder = datasets_library.name_and_split(path)[0].absolute()
-        records = datasets_library.read_entries(path, reading.splits)
+        records, folder = datasets_library.read_entries(path, reading.splits)
     else:
         records = read_entries(path)
     reading = replace(reading, kinds_of_key=options.kinds_of_key(record for _, record in records))

@@ -1,10 +1,11 @@
 """What Hugging Face's `datasets` reads for us: a save_to_disk() folder, an image folder, and a data set on the hub."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
+from cr3.data import files
 from cr3.data.records import Entry
 from cr3.errors import UserError, first_line
 
@@ -24,8 +25,26 @@ def is_data_set(path: Path) -> bool:
     return name.is_dir() or bool(is_on_the_hub)
 
 
-def read_entries(path: Path, usual_splits: Sequence[str]) -> list[Entry]:
+def read_entries(path: Path, usual_splits: Sequence[str]) -> tuple[list[Entry], Path]:
+    """The records, and the folder that their paths start from."""
     name, split = name_and_split(path)
+
+    def chosen(splits: Collection[str]) -> str:
+        wanted = [split] if split else splits if len(splits) == 1 else usual_splits
+        for each in wanted:
+            if each in splits:
+                return each
+        raise UserError(f"{name} has the splits {', '.join(splits)}: name one, as in {name}:{min(splits)}")
+
+    tables = {file.parent.name: file for file in (*name.glob("metadata.csv"), *name.glob("*/metadata.csv"))}
+    if tables:  # the library would read 007 as 7, and None as nothing
+        file = tables[chosen(tables)]
+        return files.read_entries(file), file.absolute().parent
+    parts = load(name)
+    return entries_of(parts[chosen(parts)], f"{name}:{chosen(parts)}"), name.absolute()
+
+
+def load(name: Path) -> dict[str, Any]:
     try:
         import datasets
     except ImportError:
@@ -37,15 +56,12 @@ def read_entries(path: Path, usual_splits: Sequence[str]) -> list[Entry]:
         loaded = datasets.load_from_disk(str(name)) if is_saved else datasets.load_dataset(str(name))
     except Exception as error:  # those of its many readers have no common base
         raise UserError(f"cannot read {name} as a data set ({first_line(error)}): check it, or give a file") from error
+    return loaded if isinstance(loaded, dict) else {"train": loaded}
 
-    parts = loaded if isinstance(loaded, dict) else {"train": loaded}
-    wanted = [split] if split else parts if len(parts) == 1 else usual_splits
-    chosen = next((each for each in wanted if each in parts), None)
-    if chosen is None:
-        raise UserError(f"{name} has the splits {', '.join(parts)}: name one, as in {name}:{next(iter(parts))}")
-    rows: list[dict[str, Any]] = parts[chosen].with_format("arrow")[:].to_pylist()  # images stay undecoded
-    for column, feature in parts[chosen].features.items():
-        if isinstance(feature, datasets.ClassLabel):
-            names = dict(enumerate(feature.names))
+
+def entries_of(part: Any, source: str) -> list[Entry]:
+    rows = part.with_format("arrow")[:].to_pylist()  # images stay undecoded
+    for column, feature in part.features.items():
+        if names := dict(enumerate(getattr(feature, "names", ()))):  # a ClassLabel's
             rows = [row | {column: names.get(row[column])} for row in rows]
-    return [(f"{name}:{chosen}: row {number}", row) for number, row in enumerate(rows, 1)]
+    return [(f"{source}: row {number}", row) for number, row in enumerate(rows, 1)]

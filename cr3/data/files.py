@@ -1,14 +1,12 @@
 """A data file in any of its formats as records: JSONL, JSON, CSV or Parquet."""
 
-import ast
-import contextlib
 import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from cr3.data import columns, tables
-from cr3.data.records import Entry, json_entries, parse_json, read_text
+from cr3.data.records import Entry, json_entries, read_text
 from cr3.errors import UserError
 
 OTHER_FORMATS = {
@@ -21,7 +19,6 @@ OTHER_FORMATS = {
 }
 OPENS_JSON = re.compile(r"\s*(\{|\[\s*[{\[\]])")  # an object, or an array of objects or of arrays
 LIST_CELL = re.compile(r"""(?s)\[\s*(['"{].*['"}])?\s*\]""")  # ["a.png", "b.png"], but not the box [1, 2, 3, 4]
-NO_COMMA = re.compile(r"""(['"}])\s+(?=['"{])""")  # NumPy writes ['a' 'b'], which to Python is ['ab']
 
 
 def read_entries(path: Path) -> list[Entry]:
@@ -67,11 +64,4 @@ def csv_value(cell: str) -> Any:
     >>> [csv_value(cell) for cell in ("['red' 'crimson']", "[1, 2]", "007")]
     [['red', 'crimson'], '[1, 2]', '007']
     """
-    text = cell.strip()
-    if not LIST_CELL.fullmatch(text):
-        return cell
-    with contextlib.suppress(ValueError):
-        return parse_json(text, as_typed=True)
-    with contextlib.suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
-        return ast.literal_eval(NO_COMMA.sub(r"\1, ", text))
-    return cell
+    return columns.structure(cell) if LIST_CELL.fullmatch(cell.strip()) else cell

@@ -6,8 +6,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from cr3.data.cells import clean_text
-from cr3.data.columns import Columns, is_blank, quoted
-from cr3.data.files import csv_value
+from cr3.data.columns import Columns, is_blank, quoted, structure
 from cr3.errors import UserError
 
 Options = dict[str, str]  # letter -> text
@@ -23,30 +22,26 @@ class Offer(NamedTuple):
 
 def options_of(columns: Columns) -> Options | str:
     """From a column each, a list, an object by letter, or ARC's {"label", "text"}. Any other text stays as it is."""
-    names = columns.extra("options")
-    cells: Any = [columns.record[name] for name in names]
-    if len(names) == 1:
-        cells = csv_value(cells[0]) if isinstance(cells[0], str) else cells[0]
+    names = in_order(columns.extra("options"))
+    cells = structure(columns.record[names[0]]) if len(names) == 1 else [columns.record[name] for name in names]
     if isinstance(cells, dict):
         cells = cells["text"] if isinstance(cells.get("text"), list) else [cells[key] for key in in_order(cells)]
-    elif len(names) > 1:
-        cells = [columns.record[name] for name in in_order(names)]
     if not isinstance(cells, list):
         return clean_text(names[0], cells)
-    texts = [clean_text(names[0], cell) for cell in cells if not is_blank(cell)]
-    if len(texts) > 26:
+    if len(cells) > 26:
         raise UserError(
-            f"{quoted(names)} holds {len(texts)} options, more than there are letters; put them in the prompt"
+            f"{quoted(names)} holds {len(cells)} options, more than there are letters; put them in the prompt"
         )
-    options = dict(zip(string.ascii_uppercase, texts, strict=False))
-    lettered = {letter: re.match(rf"(?i)\(?{letter}[.):] +", text) for letter, text in options.items()}
-    if all(lettered.values()):
-        return {letter: options[letter][match.end() :] for letter, match in lettered.items() if match}
+    lettered = zip(string.ascii_uppercase, cells, strict=False)
+    options = {letter: clean_text(names[0], cell) for letter, cell in lettered if not is_blank(cell)}
+    own_letters = {letter: re.match(rf"(?i)\(?{letter}[.):] +", text) for letter, text in options.items()}
+    if all(own_letters.values()):
+        return {letter: options[letter][match.end() :] for letter, match in own_letters.items() if match}
     return options
 
 
 def in_order(names: Iterable[str]) -> list[str]:
-    return sorted(names, key=lambda name: (len(name.strip()), name.strip().lower()))
+    return sorted(names, key=lambda name: (len(str(name).strip()), str(name).strip().lower()))
 
 
 def readings(key: str, options: Options) -> dict[str, str]:
@@ -55,12 +50,12 @@ def readings(key: str, options: Options) -> dict[str, str]:
     >>> readings("1", {"A": "1", "B": "2"})
     {'text': 'A', 'from 0': 'B', 'from 1': 'A'}
     """
-    by_text = {text.casefold(): letter for letter, text in options.items()}
-    found = {"text": by_text[key.casefold()]} if key.casefold() in by_text else {}
+    alike = [letter for letter, text in options.items() if text.casefold() == key.casefold()]
+    found = {"text": max(alike, key=lambda letter: options[letter] == key)} if alike else {}
     if (letter := LETTER.fullmatch(key)) and letter[1].upper() in options:
         found["letter"] = letter[1].upper()
     for first in (0, 1):
-        numbers = {str(number): letter for number, letter in enumerate(options, first)}
+        numbers = {str(first + string.ascii_uppercase.index(letter)): letter for letter in options}
         if key.removesuffix(".0") in numbers:
             found[f"from {first}"] = numbers[key.removesuffix(".0")]
     return found
@@ -82,6 +77,8 @@ def kinds_of_key(records: Iterable[Any]) -> tuple[str, ...]:
 def offer(columns: Columns, prompt: str, keys: Sequence[str], kinds: Sequence[str], needs_answer: bool) -> Offer:
     """An option is right by its text and, where the model sees letters, by its letter."""
     options = options_of(columns)
+    if not options and needs_answer:
+        refuse_unread_options(columns, prompt, keys[0])
     if not options or isinstance(options, str):
         return Offer(f"\n{options}" if options and str(options) not in prompt else "", list(keys), ())
     lines = "".join(f"\n{letter}. {text}" for letter, text in options.items())
@@ -92,18 +89,36 @@ def offer(columns: Columns, prompt: str, keys: Sequence[str], kinds: Sequence[st
     except UserError:
         if needs_answer:
             raise
-        return Offer(lines, list(keys), tuple(options))
+        return Offer(lines, [""], tuple(options))
 
+    letters = [letter for _, letter in meant]
+    if len({text.casefold() for text in options.values()}) < len(set(options.values())):  # answers ignore case
+        return Offer(lines, letters, tuple(options))
     by_text = meant[0][0] == "text"
     if by_text and lines and all(re.search(rf"(?<!\w){re.escape(text)}(?!\w)", prompt) for text in options.values()):
         return Offer("", list(keys), tuple(options.values()))  # as in "Is it red or blue?"
     texts = [options[letter] for _, letter in meant]
-    letters = [letter for _, letter in meant]
     answers = texts + letters if by_text else letters + texts
     if any(text.upper() in options for text in options.values()):  # then one could be taken for the other
         answers = answers[: len(meant)]
-    answers += [f"{letter}. {text}" for letter, text in zip(letters, texts, strict=True)]
+    answers += [form.format(letter, options[letter]) for letter in letters for form in ("{}. {}", "({}) {}", "{}) {}")]
     return Offer(lines, list(dict.fromkeys(answers)), tuple(options.values() if by_text else options))
+
+
+def refuse_unread_options(columns: Columns, prompt: str, key: str) -> None:
+    """The key is a letter that the prompt does not have, and an unread column has a list."""
+    if not re.fullmatch("[A-J]", key) or re.search(rf"\b{key}\b", prompt):
+        return
+    for name in columns.others():
+        cell = columns.record[name]
+        if (
+            isinstance(cell, list)
+            and len(cell) > max(1, ord(key) - ord("A"))
+            and all(type(each) is str for each in cell)
+        ):
+            raise UserError(
+                f'the answer is {key}, and "{name}" may hold its options; if so, name that column "choices"'
+            )
 
 
 def meaning(key: str, options: Options, kinds: Sequence[str], names: str) -> tuple[str, str]:

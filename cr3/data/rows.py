@@ -11,8 +11,9 @@ from cr3.data import chats, extras, options
 from cr3.data.cells import clean_text, read_answers, read_image
 from cr3.data.chats import MARKER, Chat
 from cr3.data.columns import QUESTION, Columns, is_blank, is_plain_question, plain, quoted
-from cr3.data.records import Record
+from cr3.data.records import Record, with_numbers
 from cr3.errors import UserError
+from cr3.reading.values import same_value
 from rewards import ANSWER, read_answer
 from tasks import ImageFile, Question, Row, Said, Triplet, make_question
 
@@ -104,6 +105,8 @@ def parse_question(columns: Columns, folder: Path, name: str, source: str, readi
         )
         chat = extras.with_images(replace(chat, prompt=chat.prompt + lines), columns)
         extras.refuse_unread(chat, columns, reading.has_reward)
+        if not reading.has_reward and len(answers) > 1 and is_a_box(with_numbers(chat.reply)):
+            raise UserError("its answer may be one box, or four accepted numbers; write it as one text, or as four")
 
     images = [read_image(columns.names.get("images", "images"), image, folder) for image in chat.images]
     turns = [clean_text(columns.names["prompt"], text) for text in (*chat.history, chat.prompt)]
@@ -117,7 +120,7 @@ def parse_question(columns: Columns, folder: Path, name: str, source: str, readi
         source=source,
         other_answers=tuple(answers[1:]),
         system=system_text(columns, chat),
-        reply="" if reading.as_typed else written_reply(columns, chat),
+        reply="" if reading.as_typed else written_reply(columns, chat, answers),
         by_value=not reading.as_typed,
         columns=columns.record,
     )
@@ -161,8 +164,8 @@ def question_answers(columns: Columns, chat: Chat, needs_answer: bool) -> list[s
         return [""]
 
 
-def written_reply(columns: Columns, chat: Chat) -> str:
-    """The first text that has reasoning beside its answer: the answer's own, the chat's reply, or a like column's."""
+def written_reply(columns: Columns, chat: Chat, answers: Sequence[str]) -> str:
+    """The first text with reasoning beside a right answer: the answer's own, the chat's reply, or a like column's."""
     own = chats.read_chat(columns.values["prompt"]).reply if chats.is_chat(columns.values["prompt"]) else None
     alike = [
         cell for name, cell in columns.record.items() if plain(name) in (*QUESTION["answer"], "response", "output")
@@ -170,9 +173,17 @@ def written_reply(columns: Columns, chat: Chat) -> str:
     cells: list[Any] = [chat.reply, own, *alike]
     for cell in cells:
         text = chats.text_of(cell[0]) if chats.is_chat(cell) else cell
-        if isinstance(text, str) and read_answer(text) and ANSWER.sub("", text).strip():
+        said = read_answer(text) if isinstance(text, str) else None
+        if said and any(same_value(said, answer) for answer in answers) and ANSWER.sub("", text).strip():
             return clean_text("reply", text)
     return ""
+
+
+def is_a_box(value: Any) -> bool:
+    match value:
+        case [int() | float(), int() | float(), int() | float(), int() | float()]:
+            return value[0] < value[2] and value[1] < value[3]
+    return False
 
 
 def system_text(columns: Columns, chat: Chat) -> str:

@@ -11,13 +11,14 @@ from tasks import Question
 LONGEST = 2000  # characters. Longer answers match only letter for letter
 WRAPPING = [
     (r"^\\(?:boxed|fbox)\s*\{(.*)\}$", r"\1"),
+    (FONT + BRACED, r"\1"),
     (r"^(\$\$?|\*\*|`|\")(.+)\1$", r"\2"),
     (r"^\\[(\[](.+)\\[)\]]$", r"\1"),
     (r"^\(?([A-Za-z])\)$", r"\1"),  # an option's letter
     (r"(?<=[^.])[.。]$", ""),
 ]
 SPELLING = [
-    (FONT + BRACED, r"\1"),
+    (r"(?<![\d.])(\d+)\.0+(?![\d.])", r"\1"),
     (r"\\[dt]frac", r"\\frac"),
     (r"\\(?:left|right|displaystyle)\b", ""),
     (r"\\[,;:! ]|\\q?quad\b", " "),
@@ -54,7 +55,7 @@ def same_value(given: str, gold: str) -> bool:
     if spelling(given) == spelling(gold):
         return True
     one, other = number(given), number(gold)
-    if one is None or other is None:
+    if one is None or other is None or len(set(given + gold) & set("$€£¥")) > 1:
         return False
     (value, is_percent), (other_value, other_is_percent) = one, other
     if is_percent == other_is_percent:
@@ -82,6 +83,11 @@ def spelling(text: str) -> str:
 
 def number(text: str) -> tuple[Fraction, bool] | None:
     """Its value and whether that is in percent, if the text is one number and no more. 007 is a code, not a number."""
+    if re.search(r"\}\s*\d", text):  # a product
+        return None
+    if fraction := re.fullmatch(r"(-?) *\\[dt]?frac\s*\{([^{}]+)\}\s*\{([^{}]+)\}", text):
+        top, bottom = number(fraction[1] + fraction[2]), number(fraction[3])
+        return (top[0] / bottom[0], False) if top and bottom and bottom[0] else None
     text = plain(re.sub(r"\\[dt]?frac\s*(\d)\s*(\d)", r"\\frac{\1}{\2}", text)).strip("€£¥° ")
     text = re.sub(r"^([-+]) +", r"\1", text).removeprefix("+")
     if parts := IN_PARTS.fullmatch("a half" if text.lower() == "half" else text):
