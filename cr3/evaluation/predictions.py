@@ -60,9 +60,10 @@ def read_predictions(name: str, file: Path, limit: int | None = None) -> tuple[l
 
 
 def our_item(name: str, row: Record) -> Item:
-    answer = text_cell("answer", row["answer"])
+    scoring = scoring_cell(row["scoring"])
+    answer = row["answer"] if scoring.get("rule") == "reward" else text_cell("answer", row["answer"])  # it needs none
     question = Question(index_cell(row["index"]), name, (row["question"],), answer)
-    item = Item(question, **scoring_cell(row["scoring"]))
+    item = Item(question, **scoring)
     if item.rule == "option" and not evaluations.is_beyond(answer, item.options):
         answer = option_key(answer, item.options)
     elif item.rule == "number":
