@@ -4,9 +4,8 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 SEED ?= 0
 OUT ?= runs/demo
-# A CPU without bf16 instructions is faster in fp32, which auto gives it.
-DTYPE ?= $(if $(shell grep -ls avx512_bf16 /proc/cpuinfo),bf16,auto)
-DEMO := --model HuggingFaceTB/SmolVLM-500M-Instruct --max-pixels 65536 --lora-rank 16 --dtype $(DTYPE) --mirror \
+DTYPE ?= $$($(BIN)/python -c 'from cr3 import launch; print(launch.fastest_dtype())')
+DEMO = --model HuggingFaceTB/SmolVLM-500M-Instruct --max-pixels 65536 --lora-rank 16 --dtype $(DTYPE) --mirror \
 	--instruction "" --format-warmup 20 --warmup-lr 1e-3 --lr 4e-5 --steps 72 --batch-size 4 \
 	--group-size 64 --max-new-tokens 20 --val-size 24 --eval-every 72 --token-budget 2048
 # Has glibc reuse freed memory instead of handing it back, which saves the CPU a page fault for every 4 KB of activations.

@@ -13,8 +13,6 @@ import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-import torch
-
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 import grid
 from coco_files import read_photos
@@ -87,12 +85,6 @@ def evaluations(args: argparse.Namespace, variant: str) -> Iterator[grid.Evaluat
             yield grid.Evaluation("eval", {name: paths[name]}, given)
 
 
-def fastest_dtype() -> str:
-    if torch.cuda.is_available():
-        return "bf16" if launch.has_bf16(torch.device("cuda")) else "fp32"
-    return "bf16" if torch.cpu._is_avx512_bf16_supported() else "fp32"
-
-
 def flags(stage: str) -> Command:
     return [*RECIPE[stage].split()]
 
@@ -145,7 +137,12 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     add("folder", type=user_path, metavar="DIR", help="COCO's photos and annotations, and perhaps sugarcrepe/")
     add("--out", type=user_path, default=Path("runs/photos"), help="the folder for everything (default: runs/photos)")
     add("--model", type=os.path.expanduser, default=MODEL, help=f"the model to train (default: {MODEL})")
-    add("--dtype", choices=["bf16", "fp32"], default=fastest_dtype(), help="(default: bf16 if the hardware has it)")
+    add(
+        "--dtype",
+        choices=["bf16", "fp32"],
+        default=launch.fastest_dtype(),
+        help="(default: bf16 if the hardware has it)",
+    )
     add("--controls", action="store_true", help="also run more seeds, and the paper's comparisons (default: off)")
     add("--mmvp", type=user_path, metavar="DIR", help="also score every model on MMVP")
     add("--report-only", action="store_true", help="report on what has finished, and run nothing (default: off)")
