@@ -149,8 +149,8 @@ def test_the_split_depends_on_the_rows_alone_and_keeps_equal_questions_together(
     sides = []
     for seed in (0, 1):
         random.Random(seed).shuffle(records)
-        train_rows, val_rows = splitting.split(*read_data(write_lines(Path("q.jsonl"), records)), 20)
-        assert len(val_rows) == 20 and not {row.text for row in train_rows} & {row.text for row in val_rows}
+        train_rows, val_rows = splitting.split(*read_data(write_lines(Path("q.jsonl"), records)), 18)
+        assert len(val_rows) == 15 and not {row.text for row in train_rows} & {row.text for row in val_rows}
         sides.append({row.id for row in val_rows})
     assert sides[0] == sides[1]
     for seed in (0, 1):
