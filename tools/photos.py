@@ -1,7 +1,7 @@
 """The whole method on real photos: pair, filter, warm up, train by GRPO, evaluate beside controls, and report.
 
     python tools/photos.py DIR                          # what `make photos COCO=DIR` runs
-    python tools/photos.py DIR --controls --mmvp DIR    # also more seeds, SFT, uniform mixing and unfiltered pairs
+    python tools/photos.py DIR --controls --mmvp DIR    # also more seeds, SFT, a random reward, and ablations
 
 Finished work is skipped and unfinished work resumes. docs/results.md says what the recipe reaches.
 """
@@ -26,15 +26,15 @@ from grid import Command
 
 MODEL = "HuggingFaceTB/SmolVLM-500M-Instruct"
 RECIPE = {
-    "pairs": "--val-pairs 32",
+    "pairs": "--val-pairs 12",
     "filter": "--sample 512 --text-threshold 0.4 --image-threshold 0.2",
-    "training": "--lora-rank 16 --lora-layers 20 --max-new-tokens 24",
+    "training": "--lora-rank 16 --lora-layers 20 --max-new-tokens 24 --instruction=",
     "warm-up": "--batch-size 3 --format-warmup 30 --warmup-lr 1e-3 --steps 0 --val-size 0",
-    "steps": "--mirror --batch-size 12 --group-size 128 --lr 3e-4 --steps 32 --eval-every 16",
+    "steps": "--mirror --batch-size 12 --group-size 128 --lr 3e-4 --steps 32 --eval-every 8",
     "evaluation": "--max-new-tokens 24",
 }
 LIMITS = {"triplets": 400, "sugarcrepe": 200, "mmvp": 300}  # the most questions that a benchmark asks
-SEEDS = {"cr3": [0, 1, 2], "sft": [0, 1], "uniform": [0, 1], "unfiltered": [0, 1]}  # with --controls
+SEEDS = {"cr3": [0, 1, 2], "sft": [0, 1], "random": [0], "uniform": [0, 1], "unfiltered": [0, 1]}  # with --controls
 UNSEEDED = ("untrained", "warm-up")
 REPORTS = ["report.html", "results.md", "scores.png"]
 
@@ -62,8 +62,10 @@ def training(args: argparse.Namespace, variant: str, seed: int) -> Command:
     command += [*flags("steps"), "--seed", str(seed)]
     if variant == "sft":
         command += ["--method", "sft"]
-    if variant == "uniform":  # it needs no validation; without --val-data, a seed deals the rows in another order
-        return [*command, "--mixing", "uniform", "--val-size", "0"]
+    if variant == "random":
+        command += ["--reward", f"{Path(__file__).with_name('random_reward.py')}:reward"]
+    if variant == "uniform":
+        command += ["--mixing", "uniform"]
     return [*command, "--val-data", args.out / "pairs/val.jsonl"]
 
 
@@ -71,7 +73,9 @@ def evaluations(args: argparse.Namespace, variant: str) -> Iterator[grid.Evaluat
     paths = {"triplets": args.out / "pairs/test.jsonl"}
     if (args.out / "pairs/sugarcrepe").exists():
         paths["sugarcrepe"] = args.out / "pairs"
-    wanted = [("", name) for name in paths] + [("likelihood", "triplets")]
+    wanted = [("", name) for name in paths]
+    if args.controls:
+        wanted.append(("likelihood", "triplets"))
     if variant == "cr3":
         wanted += [("blind", name) for name in paths]
     if args.mmvp:
@@ -94,7 +98,6 @@ def check_folder(folder: folders.Folder, args: argparse.Namespace) -> None:
     now = {"photos": hashlib.sha256(repr(described).encode()).hexdigest(), "model": args.model, "recipe": RECIPE}
     now["dtype"] = args.dtype
     grid.check_recipe(args.out, folder.read().get("made_from", {}), now)
-    folder.check(REPORTS)
     folder.update(made_from=now)
 
 
@@ -155,8 +158,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     if args.mmvp:  # a wrong path should be found before hours of training
         benchmarks.load("mmvp", args.mmvp, limit=1)
     with folders.claim(args.out, "photos") as folder:
-        check_folder(folder, args)
+        folder.check(REPORTS)
         if not args.report_only:
+            check_folder(folder, args)
             run_all(args)
         write_reports(folder)
 

@@ -84,12 +84,11 @@ def estimate(shape: Shape, settings: Settings, ranks: int, on_gpu: bool) -> floa
     whole = shape.decoder.parameters + shape.tower.parameters
     frozen_tower = shape.tower.parameters if settings.freeze_vision or settings.lora_rank else 0
     trained = trained_parameters(shape, settings)
-    has_reference = bool(settings.beta and settings.method == "grpo" and not settings.lora_rank)
-    frozen_copies = has_reference + bool(settings.lora_rank)
+    frozen_copies = settings.copies_the_model + bool(settings.lora_rank)
 
     resident = 3 * FP32 * trained / ranks  # with Adam's two moments
     resident += frozen_copies * number * (whole - frozen_tower) / ranks
-    resident += (1 + has_reference) * number * frozen_tower + bool(frozen_tower) * features.MOST_BYTES
+    resident += (1 + settings.copies_the_model) * number * frozen_tower + bool(frozen_tower) * features.MOST_BYTES
 
     is_sharded = ranks > 1 or number != FP32
     lent = is_sharded * number * (trained if ranks == 1 else whole - frozen_tower)

@@ -1,0 +1,76 @@
+"""What --format-warmup teaches: the tags, around the answers that the model would give anyway. It sees no label.
+
+If all answers weighed the same, the model would learn to be indifferent, and so forget what it knows.
+"""
+
+import copy
+import itertools
+import random
+from collections.abc import Sequence
+
+import torch
+
+from cr3 import fsdp
+from cr3.errors import blame
+from cr3.training import old_runs
+from cr3.training.batches import Sample
+from cr3.training.learner import Learner
+from cr3.training.settings import Settings
+from rewards import TAG
+from rollout import Completion, rollout
+from tasks import Question, plain_reply
+
+BRIEFLY = "Answer with a single word or number."
+GUESS_TOKENS = 24  # room for the tags too
+
+
+def samples(learner: Learner, settings: Settings, questions: Sequence[Question], rng: random.Random) -> list[Sample]:
+    """For each of this rank's questions, a well-formed reply with each possible answer."""
+    if old_runs.is_old(settings):
+        return old_runs.warm_up_samples(learner.policy, settings, questions, rng)
+    mine = fsdp.my_share(questions)
+    seeds = fsdp.my_share([rng.getrandbits(62) for _ in questions])
+    answers = possible_answers(learner, mine, seeds)
+
+    taught = []
+    for question, options, shares in zip(mine, answers, beliefs(learner, mine), strict=True):
+        prompt = learner.policy.prompt(question, settings.instruction)
+        replies = [learner.policy.processor.reply(plain_reply(answer)) for answer in options]
+        length = max(map(len, replies))  # one for all, or a short answer would gain on a long one
+        for tokens, share in zip(replies, shares, strict=True):
+            taught.append(Sample(prompt, tokens, weight=share / (len(questions) * length)))
+    return taught
+
+
+def beliefs(learner: Learner, questions: Sequence[Question]) -> list[list[float]]:
+    """How likely the untrained model is to give each choice as a bare reply, if it gives one of them."""
+    bare = copy.copy(learner.policy.processor)
+    bare.start_replies(think=False)
+    asked: list[list[Sample]] = []
+    for question in questions:
+        with blame(question.source):
+            prompt = bare.prompt(question.content(instruction=""))
+        asked.append([Sample(prompt, tokens, weight=0.0) for tokens in bare.openings(question.choices)])
+
+    logp: dict[int, float] = {}  # by sample, since micro-batches have an order of their own
+    for batch in learner.micro_batches(list(itertools.chain(*asked))):
+        logp |= zip(map(id, batch.samples), learner.reference_logp(batch).sum(1).tolist(), strict=True)
+    shares = [torch.tensor([logp[id(sample)] for sample in options]).softmax(0).tolist() for options in asked]
+    return [each or [0.5, 0.5] for each in shares]  # two guesses are a sample of the model's beliefs already
+
+
+def possible_answers(learner: Learner, questions: Sequence[Question], seeds: Sequence[int]) -> list[Sequence[str]]:
+    """Each question's choices or, if it has none, two of the model's own guesses."""
+    open_ended = [not question.choices for question in questions]
+    if not fsdp.total(sum(open_ended)):
+        return [question.choices for question in questions]
+    with learner.sampler() as policy:
+        prompts = [policy.prompt(question, BRIEFLY) for question in itertools.compress(questions, open_ended)]
+        guesses = iter(rollout(policy, prompts, GUESS_TOKENS, 2, list(itertools.compress(seeds, open_ended))))
+    return [question.choices or list(map(short_answer, next(guesses))) for question in questions]
+
+
+def short_answer(guess: Completion) -> str:
+    """Once the model has learnt the tags, it may use them here too."""
+    text = TAG.sub("", guess.text.rpartition("<answer>")[2])
+    return text.strip().partition("\n")[0].removesuffix(".") or "?"
