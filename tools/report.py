@@ -21,7 +21,7 @@ from cr3.data.records import Record
 from cr3.errors import reported
 from cr3.folders import user_path
 from cr3.report import curves, seeds
-from cr3.report.charts import time_chart, training_chart, validation_chart
+from cr3.report.charts import held_out_chart, time_chart, training_chart, validation_chart
 from cr3.report.curves import Curve
 from cr3.report.evaluations import show_evaluations
 from cr3.report.markup import document, shortened, table, text, thumbnail
@@ -44,6 +44,7 @@ def page(runs: Sequence[Run], evaluations: str = "") -> str:
         "<h2>Validation, and the task mix that it sets</h2>",
         show_accuracies(experiments, curves.validated_tasks(runs)),
         show_terms(experiments),
+        held_out_chart(runs) if curves.validated_tasks(runs) else "",
         validation_chart(runs),
         "<h2>Training</h2>",
         training_chart(runs),
@@ -116,9 +117,8 @@ def show_accuracies(experiments: Sequence[Experiment], tasks: Sequence[str]) -> 
 
 def show_terms(experiments: Sequence[Experiment]) -> str:
     """The held-out means of the terms of a user's reward."""
-    checks = [check for experiment in experiments for run in experiment for check in run.checks]
     lines = []
-    for term in dict.fromkeys(term for check in checks for term in check.get("val_terms", {})):
+    for term in curves.held_out_terms([run for experiment in experiments for run in experiment]):
         lines.append([term])
         for experiment in experiments:
             by_seed = [curves.task_curve(run, "val_terms", term) for run in experiment]

@@ -80,6 +80,23 @@ def validation_chart(runs: Sequence[Run]) -> str:
     return embed(figure, "Validation accuracy and mix for each task") + left_out(len(all_tasks), MAX_TASKS, "tasks")
 
 
+def held_out_chart(runs: Sequence[Run]) -> str:
+    """The mean accuracy of the tasks, and beside it each term of a user's reward."""
+    terms = curves.held_out_terms(runs)[: TASK_COLUMNS - 1]
+    experiments = by_experiment(runs)
+    figure, grid = new_figure(1, 1 + len(terms), height=2.6 + legend_height(experiments))
+    for number, experiment in enumerate(experiments):
+        plot_seeds(grid[0, 0], list(map(curves.accuracy_curve, experiment)), color=f"C{number}", marker="o")
+        for axes, term in zip(grid[0, 1:], terms, strict=True):
+            logged = [curves.task_curve(run, "val_terms", term) for run in experiment]
+            plot_seeds(axes, logged, color=f"C{number}", marker="o")
+    for axes, title in zip(grid.flat, ["accuracy", *terms], strict=True):
+        axes.set(title=f"held-out {drawable(title)}", xlabel="step")
+        show_0_to_1(axes)
+    add_legend(figure, experiments)
+    return embed(figure, "Held-out accuracy, and the reward's terms")
+
+
 def plot_checks(axes: Any, experiments: Sequence[Experiment], key: str, task: str, steps: bool) -> None:
     for number, experiment in enumerate(experiments):
         logged = [curves.task_curve(run, key, task) for run in experiment]

@@ -70,6 +70,11 @@ def validated_tasks(runs: Sequence[Run]) -> list[str]:
     return list(dict.fromkeys(tasks))
 
 
+def held_out_terms(runs: Sequence[Run]) -> list[str]:
+    """Those of a user's reward, in the order first seen."""
+    return list(dict.fromkeys(term for run in runs for check in run.checks for term in check.get("val_terms", {})))
+
+
 def task_curve(run: Run, key: str, task: str) -> Curve:
     """A task's accuracy (the key "val") or its share ("mix") at each validation."""
     curve = {}

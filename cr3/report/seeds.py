@@ -28,6 +28,8 @@ def recipe(config: Record) -> Record:
         ignored.add("data")
     if "val_fingerprint" in entries:
         ignored.add("val_data")
+    if entries["model_digests"]:
+        ignored.add("model")
     if isinstance(entries.get("model"), str):
         entries["model"] = os.path.normpath(entries["model"])
     return {name: value for name, value in entries.items() if name not in ignored and value is not None}
