@@ -159,14 +159,18 @@ def test_the_split_depends_on_the_rows_alone_and_keeps_equal_questions_together(
 
 
 def test_the_warm_up_sees_no_label(tiny, monkeypatch):
-    taught = []
-    teach = supervised.teach
-    monkeypatch.setattr(supervised, "teach", lambda *given: taught.append(given[3]) or teach(*given))
+    taught, teach = [], supervised.raise_log_probs
+
+    def spy(learner, settings, samples, lr):
+        taught.append([learner.policy.text(sample.tokens) for sample in samples])
+        return teach(learner, settings, samples, lr)
+
+    monkeypatch.setattr(supervised, "raise_log_probs", spy)
     for number, more in enumerate([{"answer": "red"}, {"answer": "blue"}, {"answer": "A", "choices": ["x", "y"]}]):
         data = write_lines(Path("q.jsonl"), [row | more for row in lines("train.jsonl")])
         train.main(flags(tiny("qwen"), data, f"run-{number}", "--format-warmup 1 --steps 0 --val-size 0"))
-    assert taught[0] == taught[1] and all(rewards.format_reward(text) for texts in taught[0] for text in texts)
-    assert all({rewards.read_answer(text) for text in texts} == {"A", "B"} for texts in taught[2])
+    assert taught[0] == taught[1] and all(rewards.format_reward(text) for text in taught[0])
+    assert list(map(rewards.read_answer, taught[2])) == ["A", "B"] * 4
 
 
 # Work

@@ -6,11 +6,13 @@ from dataclasses import asdict
 from pathlib import Path
 
 import pytest
+import random_reward
 from test_coco import photo, write_images
 
 import evaluate
 import filter_data
 import photos
+import tasks
 from cr3.evaluation import benchmarks, flags
 from cr3.evaluation.predictions import write_predictions
 from cr3.report import comparison
@@ -55,11 +57,11 @@ def ran(monkeypatch):
     return scripts
 
 
-def test_from_photos_to_the_report_and_again(tiny, coco_folder, ran, tmp_path):
+def test_from_photos_to_the_report_and_again(tiny, coco_folder, ran, tmp_path, monkeypatch):
     out = tmp_path / "out"
     argv = [str(coco_folder), f"--out={out}", f"--model={tiny('qwen')}", "--dtype=bf16"]
     photos.main(argv)
-    assert ran.count("train") == 2 and ran.count("evaluate") == 11
+    assert ran.count("train") == 2 and ran.count("evaluate") == 8
     assert len(lines(out / "pairs/val.jsonl")) == 2
     page = (out / "report.html").read_text()
     assert "Photo &lt;b&gt;" in page and "Photo <b>" not in page and page.count('class="photo"') == 4
@@ -69,10 +71,18 @@ def test_from_photos_to_the_report_and_again(tiny, coco_folder, ran, tmp_path):
     photos.main(argv)
     assert ran == ["coco", "filter_data"]
 
+    with monkeypatch.context() as later_release:
+        later_release.setitem(photos.RECIPE, "steps", "--steps 2")
+        photos.main([*argv, "--report-only"])
+        with pytest.raises(SystemExit, match="differ in their recipe"):
+            photos.main(argv)
+
+    page = (out / "results.md").read_text()
     (out / "results.md").write_text("my notes")
     with pytest.raises(SystemExit, match="has been changed since"):
         photos.main(argv)
     assert (out / "results.md").read_text() == "my notes"
+    (out / "results.md").write_text(page)
     with pytest.raises(SystemExit, match="differ in their model"):
         photos.main([*argv, "--model=other"])
     with pytest.raises(SystemExit, match="differ in their dtype"):
@@ -90,16 +100,23 @@ def test_each_control_differs_in_one_thing_and_nothing_trains_on_test_photos(tmp
     planned = commands(["coco", f"--out={tmp_path}", "--controls"])
     trained = [settings.parse(list(map(str, command[1:]))) for command in planned if command[0] == "train.py"]
     by_name = {Path(each.out).name: asdict(each) for each in trained}
-    assert len(by_name) == len(trained) == 10 and not any("test.jsonl" in str(each) for each in trained)
+    assert len(by_name) == len(trained) == 11 and not any("test.jsonl" in str(each) for each in trained)
     expected = {
         "cr3-seed-2": {"seed"},
         "sft-seed-0": {"method", "model"},
-        "uniform-seed-0": {"mixing", "val_data", "val_size"},
+        "uniform-seed-0": {"mixing"},
+        "random-seed-0": {"reward"},
         "unfiltered-seed-0": {"data"},
     }
     for name, changed in expected.items():
         differing = {flag for flag, value in by_name[name].items() if value != by_name["cr3-seed-0"][flag]}
         assert differing == changed | {"out"}
+
+
+def test_the_random_reward_does_not_depend_on_the_answer():
+    for answer in "AB":
+        paid = [random_reward.reward(tasks.plain_reply(answer), {"answer": "A"})["reward"] for _ in range(2000)]
+        assert set(paid) == {1, 2} and sum(paid) / 2000 == pytest.approx(1.5, abs=0.05)
 
 
 @pytest.mark.parametrize("dtype", ["bf16", "fp32"])

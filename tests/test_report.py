@@ -226,3 +226,19 @@ def test_which_runs_are_seeds_of_one_experiment(change, averaged):
     config = {"model": "m", "seed": 0, "steps": 4, "data": "d", "data_fingerprint": "f", "code": {"commit": "a"}}
     runs = [report.Run("a", config, [], [], []), report.Run("b", config | {"seed": 1} | change, [], [], [])]
     assert len(seeds.by_experiment(runs)) == (1 if averaged else 2)
+
+
+def test_seeds_share_a_models_weights_wherever_its_folder_is():
+    def experiments(*digests):
+        configs = [{"model": f"m{n}", "seed": n, "model_digests": each} for n, each in enumerate(digests)]
+        return len(seeds.by_experiment([report.Run("run", config, [], [], []) for config in configs]))
+
+    assert experiments({"w": "1"}, {"w": "1"}) == 1
+    assert experiments({"w": "1"}, {"w": "2"}) == experiments({}, {}) == experiments(None, None) == 2
+
+
+def test_held_out_terms_are_charted_beside_the_mean_accuracy(tmp_path, figures):
+    metrics = [check(n, a=n / 4, b=1) | {"val_terms": {"iou": 3 * n}} for n in (0, 2)]
+    make_page(write_run(tmp_path / "run", metrics))
+    drawn = {title: axes.lines[0].get_xydata().tolist() for title, axes in by_title(figures[0]).items()}
+    assert drawn == {"held-out accuracy": [[0, 0.5], [2, 0.75]], "held-out iou": [[0, 0], [2, 6]]}

@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import tarfile
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -16,10 +17,13 @@ import evaluate
 import experiments
 import report
 from commands import contents, plant, run_filter, run_scenes
+from cr3 import launch
 from cr3.data.dataset import fingerprint, read_data
 from cr3.evaluation import scoring
 from cr3.evaluation.predictions import read_predictions
+from cr3.training.settings import parse
 from helpers import ROOT, history, lines, policy_of, train_with_random_reward, write_lines
+from train import train as train_as
 
 
 @pytest.fixture(params=["9a59c30", "d50857c"], autouse=True)
@@ -49,6 +53,14 @@ def test_a_run_resumes_as_it_was_begun(name):
                 assert ours[key] == (value if key == "phase" else approx(value, rel=1e-3, abs=1e-5)), key
         said = [[group["completions"] for group in side] for side in (lines(folder / "samples.jsonl"), their_groups)]
         assert said[0] == said[1]
+
+
+def test_a_warm_up_goes_on_with_equal_weights():
+    settings = replace(parse(f"{TRAINING} {RUNS['run']} --steps 0 --out again".split()), begun_with="0.1")
+    with launch.ranks() as device:
+        train_as(settings, device)
+    ours, theirs = (history(Path(name))[0] for name in ("again", "run"))
+    assert theirs["phase"] == "warmup" and ours["loss"] == approx(theirs["loss"], rel=1e-5)
 
 
 def test_a_checkpoint_and_an_export_are_models_that_know_how_they_were_trained():

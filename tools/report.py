@@ -44,7 +44,7 @@ def page(runs: Sequence[Run], evaluations: str = "") -> str:
         "<h2>Validation, and the task mix that it sets</h2>",
         show_accuracies(experiments, curves.validated_tasks(runs)),
         show_terms(experiments),
-        held_out_chart(runs) if curves.validated_tasks(runs) else "",
+        held_out_chart(runs),
         validation_chart(runs),
         "<h2>Training</h2>",
         training_chart(runs),

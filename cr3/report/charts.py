@@ -82,7 +82,10 @@ def validation_chart(runs: Sequence[Run]) -> str:
 
 def held_out_chart(runs: Sequence[Run]) -> str:
     """The mean accuracy of the tasks, and beside it each term of a user's reward."""
-    terms = curves.held_out_terms(runs)[: TASK_COLUMNS - 1]
+    all_terms = curves.held_out_terms(runs)
+    terms = all_terms[: TASK_COLUMNS - 1]
+    if not terms and len(curves.validated_tasks(runs)) < 2:  # validation_chart() shows it all
+        return ""
     experiments = by_experiment(runs)
     figure, grid = new_figure(1, 1 + len(terms), height=2.6 + legend_height(experiments))
     for number, experiment in enumerate(experiments):
@@ -94,7 +97,7 @@ def held_out_chart(runs: Sequence[Run]) -> str:
         axes.set(title=f"held-out {drawable(title)}", xlabel="step")
         show_0_to_1(axes)
     add_legend(figure, experiments)
-    return embed(figure, "Held-out accuracy, and the reward's terms")
+    return embed(figure, "Held-out accuracy, and the reward's terms") + left_out(len(all_terms), len(terms), "terms")
 
 
 def plot_checks(axes: Any, experiments: Sequence[Experiment], key: str, task: str, steps: bool) -> None:

@@ -1,6 +1,5 @@
 """What a run that was begun with release 0.1 did otherwise. It goes on doing so, and so stays the run that it was."""
 
-import random
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -9,12 +8,11 @@ from cr3.data import dataset
 from cr3.data.cells import clean_text
 from cr3.data.columns import is_plain_question
 from cr3.fast.policy import FastPolicy
-from cr3.fsdp import my_share, say
+from cr3.fsdp import say
 from cr3.training import splitting
-from cr3.training.batches import Sample
 from cr3.training.settings import Settings
 from policy import Policy
-from tasks import ImageFile, Question, Row, Triplet, plain_reply, shuffled
+from tasks import ImageFile, Row, Triplet, shuffled
 
 
 def is_old(settings: Settings) -> bool:
@@ -28,17 +26,6 @@ def as_it_was_begun(policy: Policy) -> None:
     policy.processor.text_in_prompts = policy.processor.text_in_replies = policy.processor.added
     if isinstance(policy, FastPolicy):  # an image's placeholder was a token like any other, which only it can take
         policy.stops -= policy.processor.placeholders
-
-
-def warm_up_samples(policy: Policy, settings: Settings, batch: Sequence[Question], rng: random.Random) -> list[Sample]:
-    """Two of each question's choices, of equal weight."""
-    answers = [rng.sample(question.choices, min(2, len(question.choices))) for question in batch]
-    samples = []
-    for question, options in zip(my_share(batch), my_share(answers), strict=True):
-        prompt = policy.prompt(question, settings.instruction)
-        for tokens in map(policy.processor.reply, map(plain_reply, options)):
-            samples.append(Sample(prompt, tokens, weight=1 / (sum(map(len, answers)) * len(tokens))))
-    return samples
 
 
 def seeded_split(rows: Sequence[Row], digests: splitting.Digests, settings: Settings) -> tuple[list[Row], list[Row]]:

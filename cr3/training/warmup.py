@@ -12,7 +12,6 @@ import torch
 
 from cr3 import fsdp
 from cr3.errors import blame
-from cr3.training import old_runs
 from cr3.training.batches import Sample
 from cr3.training.learner import Learner
 from cr3.training.settings import Settings
@@ -26,8 +25,6 @@ GUESS_TOKENS = 24  # room for the tags too
 
 def samples(learner: Learner, settings: Settings, questions: Sequence[Question], rng: random.Random) -> list[Sample]:
     """For each of this rank's questions, a well-formed reply with each possible answer."""
-    if old_runs.is_old(settings):
-        return old_runs.warm_up_samples(learner.policy, settings, questions, rng)
     mine = fsdp.my_share(questions)
     seeds = fsdp.my_share([rng.getrandbits(62) for _ in questions])
     answers = possible_answers(learner, mine, seeds)

@@ -1,0 +1,83 @@
+"""--format-warmup teaches the tags around the untrained model's own answers."""
+
+import signal
+
+import pytest
+import torch
+from pytest import approx
+from test_resume import signal_after
+
+import tasks
+import train
+from cr3.model.prompts import Processor
+from cr3.training import warmup
+from cr3.training.learner import Learner
+from cr3.training.settings import Settings
+from helpers import assert_same_run, exit_codes, flags, history, run_ranks, start_ranks, write_lines
+from oracle import DEVICE, noise, stock_logp, stock_model
+
+ROWS = [  # answers of unequal lengths, and in unequal numbers
+    {"images": ["0.png"], "prompt": "Is it red, blue or a green star?", "choices": ["red", "blue", "green star"]},
+    {"images": [], "prompt": "Yes or No?", "choices": ["Yes", "No"]},
+]
+ALONE = "--steps 0 --val-size 0 --batch-size 2 --dtype fp32"
+
+
+@pytest.fixture
+def data(tmp_path):
+    noise(60, 60).save(tmp_path / "0.png")
+    return write_lines(tmp_path / "q.jsonl", [row | {"answer": row["choices"][0]} for row in ROWS])
+
+
+def stock_scores(folder, data, row, instruction, replies):
+    """Each reply's log-prob under the stock forward."""
+    processor = Processor(str(folder), 16384)
+    parts = [*(data.parent / name for name in row["images"]), row["prompt"] + instruction]
+    model = stock_model(folder)
+    return torch.stack([stock_logp(model, processor.stock, parts, tokens).sum() for tokens in replies]).detach()
+
+
+@pytest.mark.parametrize("more", ["", "--plain", "--lora-rank 2", "--beta 0.1 --freeze-vision"])
+def test_a_later_step_still_weighs_replies_by_the_untrained_models_bare_answers(tiny, data, tmp_path, more):
+    source, processor = tiny("qwen"), Processor(tiny("qwen"))
+    for steps in (1, 2):  # the first step has the same rate in both
+        train.main(flags(source, data, tmp_path / str(steps), f"{ALONE} {more} --lr 1e-2 --format-warmup {steps}"))
+
+    expected = 0
+    for row in ROWS:
+        bare = [processor.tokenizer.encode(choice) for choice in row["choices"]]
+        tagged = [processor.reply(tasks.plain_reply(choice)) for choice in row["choices"]]
+        beliefs = stock_scores(source, data, row, "", bare).softmax(0)
+        assert beliefs.max() - beliefs.min() > 0.1
+        logp = stock_scores(tmp_path / "1/model", data, row, tasks.THINK, tagged)
+        expected -= beliefs @ logp / max(map(len, tagged)) / len(ROWS)
+    assert history(tmp_path / "2")[1]["loss"] == approx(expected.item(), rel=1e-5)
+
+
+def test_the_copy_that_it_asks_is_neither_saved_nor_kept(tiny):
+    learner = Learner(Settings(tiny("qwen"), format_warmup=1), Processor(tiny("qwen")), DEVICE)
+    assert learner.reference and not any("reference" in name for name in learner.state())
+    learner.end_warmup()
+    assert learner.reference is None
+
+
+def test_a_model_that_opens_a_thought_is_asked_for_its_beliefs_without_one(tiny):
+    learner = Learner(Settings(tiny("qwen"), format_warmup=1), processor := Processor(tiny("qwen")), DEVICE)
+    questions = [tasks.Question("0", "task", ("Yes or No?",), "Yes", ("Yes", "No"))]
+    before = warmup.beliefs(learner, questions)
+    processor.first_words = processor.opening = "<think>"
+    assert warmup.beliefs(learner, questions) == before and processor.opening == "<think>"
+
+
+def test_two_ranks_that_are_stopped_in_the_middle_end_as_one_rank_does(tiny, data, tmp_path):
+    rows = [row | {"answer": row["choices"][0]} for row in ROWS] + [{"images": [], "prompt": "Why?", "answer": "So"}]
+    write_lines(data, rows)
+    more = f"{ALONE} --batch-size 3 --format-warmup 3 --resume"
+    one, two, stopped = (flags(tiny("qwen"), data, tmp_path / name, more) for name in "abc")
+    run_ranks(1, train.main, one)
+    run_ranks(2, train.main, two)
+    assert exit_codes(start_ranks(2, signal_after, 1, signal.SIGTERM, stopped)) == [130] * 2
+    run_ranks(2, train.main, stopped)
+    assert_same_run(tmp_path / "b", tmp_path / "c")
+    losses = [[line["loss"] for line in history(tmp_path / name)] for name in "ab"]
+    assert losses[0] == approx(losses[1], rel=1e-4)
