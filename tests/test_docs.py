@@ -177,6 +177,5 @@ def test_links_lead_somewhere():
         target = page.parent / file if file else page
         assert target.exists(), link
         if anchor:
-            assert anchor in [h.lower().replace(" ", "-") for h in re.findall(r"(?m)^#+ (.*)", target.read_text())], (
-                link
-            )
+            headings = re.findall(r"(?m)^#+ (.*)", target.read_text().lower())
+            assert anchor in [re.sub(r"[^\w -]", "", heading).replace(" ", "-") for heading in headings], link
