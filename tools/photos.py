@@ -30,7 +30,7 @@ RECIPE = {
     "filter": "--sample 512 --text-threshold 0.4 --image-threshold 0.2",
     "training": "--lora-rank 16 --lora-layers 20 --max-new-tokens 24 --instruction=",
     "warm-up": "--batch-size 3 --format-warmup 30 --warmup-lr 1e-3 --steps 0 --val-size 0",
-    "steps": "--mirror --batch-size 12 --group-size 128 --lr 6e-4 --steps 32 --eval-every 8",
+    "steps": "--mirror --batch-size 12 --group-size 128 --lr 3e-4 --steps 32 --eval-every 8",
     "evaluation": "--max-new-tokens 24",
 }
 LIMITS = {"triplets": 400, "sugarcrepe": 200, "mmvp": 300}  # the most questions that a benchmark asks
