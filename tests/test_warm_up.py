@@ -1,6 +1,8 @@
 """--format-warmup teaches the tags around the untrained model's own answers."""
 
+import random
 import signal
+from dataclasses import replace
 
 import pytest
 import torch
@@ -52,6 +54,35 @@ def test_a_later_step_still_weighs_replies_by_the_untrained_models_bare_answers(
         logp = stock_scores(tmp_path / "1/model", data, row, tasks.THINK, tagged)
         expected -= beliefs @ logp / max(map(len, tagged)) / len(ROWS)
     assert history(tmp_path / "2")[1]["loss"] == approx(expected.item(), rel=1e-5)
+
+
+@pytest.mark.parametrize("task", tasks.TASKS)
+def test_with_mirror_the_favourite_answer_is_taken_out_and_no_label_is_read(tiny, data, task):
+    noise(40, 80).save(data.parent / "1.png")
+    triplet = tasks.Triplet("0", data.parent / "0.png", "a red star", data.parent / "1.png", "blue")
+    questions = tasks.training_questions(triplet, task, 0, random.Random(0), mirror=True)
+    settings = Settings(tiny("qwen"), format_warmup=1, mirror=True, max_pixels=16384)
+    learner = Learner(settings, processor := Processor(tiny("qwen"), 16384), DEVICE)
+
+    leads = []  # of the first choice over the second
+    for question in questions:
+        replies = map(processor.tokenizer.encode, question.choices)
+        first, second = (stock_logp(stock_model(tiny("qwen")), processor.stock, question.parts, r) for r in replies)
+        leads.append((first.sum() - second.sum()).item())
+    expected = torch.tensor([(leads[one] - leads[other]) / 2 for one, other in [(0, 1), (1, 0), (2, 3), (3, 2)]])
+    assert abs(leads[0] + leads[1]) > 0.1 and expected.abs().min() > 1e-3
+
+    unlabelled = [replace(question, answer="", columns={}) for question in questions]
+    weights = torch.tensor([each.weight for each in warmup.samples(learner, settings, unlabelled, random.Random(0))])
+    assert (weights[0::2] / weights[1::2]).log().tolist() == approx(expected.tolist(), abs=1e-4)
+
+
+def test_a_question_and_its_mirror_image_may_be_on_two_ranks(tiny, scene_file, tmp_path):
+    for ranks in (1, 2):
+        more = f"{ALONE} --mirror --format-warmup 2 --lr 1e-2"
+        run_ranks(ranks, train.main, flags(tiny("qwen"), scene_file, tmp_path / str(ranks), more))
+    one, two = ([line["grad_norm"] for line in history(tmp_path / name)] for name in "12")
+    assert one == approx(two, rel=1e-4)
 
 
 def test_the_copy_that_it_asks_is_neither_saved_nor_kept(tiny):

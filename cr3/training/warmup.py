@@ -9,6 +9,7 @@ import random
 from collections.abc import Sequence
 
 import torch
+from torch import Tensor
 
 from cr3 import fsdp
 from cr3.errors import blame
@@ -30,7 +31,7 @@ def samples(learner: Learner, settings: Settings, questions: Sequence[Question],
     answers = possible_answers(learner, mine, seeds)
 
     taught = []
-    for question, options, shares in zip(mine, answers, beliefs(learner, mine), strict=True):
+    for question, options, shares in zip(mine, answers, beliefs(learner, mine, settings.mirror), strict=True):
         prompt = learner.policy.prompt(question, settings.instruction)
         replies = [learner.policy.processor.reply(plain_reply(answer)) for answer in options]
         length = max(map(len, replies))  # one for all, or a short answer would gain on a long one
@@ -39,7 +40,7 @@ def samples(learner: Learner, settings: Settings, questions: Sequence[Question],
     return taught
 
 
-def beliefs(learner: Learner, questions: Sequence[Question]) -> list[list[float]]:
+def beliefs(learner: Learner, questions: Sequence[Question], mirror: bool = False) -> list[list[float]]:
     """How likely the untrained model is to give each choice as a bare reply, if it gives one of them."""
     bare = copy.copy(learner.policy.processor)
     bare.start_replies(think=False)
@@ -52,8 +53,16 @@ def beliefs(learner: Learner, questions: Sequence[Question]) -> list[list[float]
     logp: dict[int, float] = {}  # by sample, since micro-batches have an order of their own
     for batch in learner.micro_batches(list(itertools.chain(*asked))):
         logp |= zip(map(id, batch.samples), learner.reference_logp(batch).sum(1).tolist(), strict=True)
-    shares = [torch.tensor([logp[id(sample)] for sample in options]).softmax(0).tolist() for options in asked]
+    scores = [[logp[id(sample)] for sample in options] for options in asked]
+    if mirror:
+        scores = fsdp.over_all_ranks(without_favourite, scores)
+    shares = [torch.tensor(each).softmax(0).tolist() for each in scores]
     return [each or [0.5, 0.5] for each in shares]  # two guesses are a sample of the model's beliefs already
+
+
+def without_favourite(logp: Tensor) -> Tensor:
+    """[questions, 2] -> the same. --mirror asks a question both ways round: what an answer gets in both is a habit."""
+    return torch.cat([both_ways - both_ways.mean(0) for both_ways in logp.split(2)])
 
 
 def possible_answers(learner: Learner, questions: Sequence[Question], seeds: Sequence[int]) -> list[Sequence[str]]:
