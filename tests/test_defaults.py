@@ -222,20 +222,25 @@ def test_the_3b_gets_graphs_on_one_80_gb_card_and_less_room_costs_no_result():
 
 
 @pytest.mark.parametrize(
-    ("data", "said", "message"),
+    ("data", "said", "pay", "message"),
     [
-        ("train.jsonl", "red", "no <answer> tags.*Add --format-warmup 20"),
-        ("train.jsonl", None, "cut off.*Raise --max-new-tokens"),
-        ("train.jsonl", "<answer>A</answer>", "favourite answer, 'A'. Add --format-warmup 20, or"),
-        (None, "<answer>A</answer>", "favourite answer.*--mirror"),
+        ("train.jsonl", "red", None, "no <answer> tags.*Add --format-warmup 20"),
+        ("train.jsonl", None, None, "cut off.*Raise --max-new-tokens"),
+        ("train.jsonl", None, 0, "cut off.*Raise --max-new-tokens"),
+        ("train.jsonl", None, 1, "flat.py:reward pays all completions.*hole"),
+        ("train.jsonl", "<answer>A</answer>", None, "favourite answer, 'A'. Add --format-warmup 20, or"),
+        (None, "<answer>A</answer>", None, "favourite answer.*--mirror"),
     ],
 )
-def test_a_run_in_which_every_group_ties_stops_early_and_says_why(tiny, scene_file, monkeypatch, data, said, message):
+def test_a_run_in_which_every_group_ties_stops_and_says_why(tiny, scene_file, monkeypatch, data, said, pay, message):
     def always(policy, prompts, limit, group_size, *_):
         return [[Completion(1, [40], [0.0], bool(said), said or "<think>")] * group_size for _ in prompts]
 
     monkeypatch.setattr(train, "rollout", always)
     argv = flags(tiny("qwen"), data or scene_file, "run", "--steps 12 --val-size 0 --resume")
+    if pay is not None:
+        Path("flat.py").write_text(f"def reward(completion, row):\n    return dict(reward={pay})\n")
+        argv += ["--reward", "flat.py:reward"]
     with pytest.raises(SystemExit, match=f"first 10 steps has tied.*{message}"):
         train.main(argv)
     assert not Path("run/model").exists()

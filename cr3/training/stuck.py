@@ -25,6 +25,10 @@ def diagnosis(groups: Sequence[Group], settings: Settings, has_triplets: bool) -
     example = f"such as {completions[-1].text[:100]!a}"
     warm_up = "--format-warmup 20" + " --beta 0" * bool(settings.lora_rank and settings.beta)
 
+    is_paid = mean(score["reward"] > 0 for group in groups for score in group.scores) >= 0.9
+    if settings.own_reward and is_paid:
+        mend = "Make it tell better ones from worse, and check it for a hole"
+        return f"{settings.own_reward.spec} pays all completions of a question alike, {example}. {mend}"
     if cut_off >= 0.9 and favourite is None:
         mend = f"Raise --max-new-tokens from {settings.max_new_tokens}; if they ramble, add {warm_up}"
         return f"{cut_off:.0%} of the completions are cut off before they answer, {example}. {mend}"
