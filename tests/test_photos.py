@@ -21,9 +21,10 @@ from helpers import lines, write_lines
 
 QUICK = {
     "pairs": "--val 0.2 --val-pairs 2",
-    "training": "--lora-rank 2 --lora-layers 1 --max-new-tokens 2 --max-pixels 3136",
+    "training": "--lora-rank 2 --lora-layers 1 --mirror --max-new-tokens 2 --max-pixels 3136",
     "warm-up": photos.RECIPE["warm-up"] + " --format-warmup 1",
-    "steps": "--mirror --batch-size 4 --group-size 2 --steps 1",
+    "steps": "--batch-size 4 --steps 1",
+    "grpo": photos.RECIPE["grpo"] + " --group-size 2",
     "evaluation": "--max-new-tokens 2 --max-pixels 3136",
 }
 

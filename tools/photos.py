@@ -28,9 +28,10 @@ MODEL = "HuggingFaceTB/SmolVLM-500M-Instruct"
 RECIPE = {
     "pairs": "--val-pairs 12",
     "filter": "--sample 512 --text-threshold 0.4 --image-threshold 0.2",
-    "training": "--lora-rank 16 --lora-layers 20 --max-new-tokens 24 --instruction=",
-    "warm-up": "--batch-size 3 --format-warmup 30 --warmup-lr 1e-3 --steps 0 --val-size 0",
-    "steps": "--mirror --batch-size 12 --group-size 128 --lr 3e-4 --steps 32 --eval-every 8",
+    "training": "--lora-rank 16 --lora-layers 20 --mirror --max-new-tokens 24 --instruction=",
+    "warm-up": "--batch-size 4 --format-warmup 45 --warmup-lr 1e-3 --max-grad-norm 0.1 --steps 0 --val-size 0",
+    "steps": "--batch-size 12 --lr 3e-4 --steps 32 --eval-every 8",
+    "grpo": "--group-size 128 --beta 0.3 --max-grad-norm 0.1",  # docs/results.md says why
     "evaluation": "--max-new-tokens 24",
 }
 LIMITS = {"triplets": 400, "sugarcrepe": 200, "mmvp": 300}  # the most questions that a benchmark asks
@@ -60,8 +61,7 @@ def training(args: argparse.Namespace, variant: str, seed: int) -> Command:
     if variant == "warm-up":
         return command + flags("warm-up")
     command += [*flags("steps"), "--seed", str(seed)]
-    if variant == "sft":
-        command += ["--method", "sft"]
+    command += ["--method", "sft"] if variant == "sft" else flags("grpo")
     if variant == "random":
         command += ["--reward", f"{Path(__file__).with_name('random_reward.py')}:reward"]
     if variant == "uniform":
