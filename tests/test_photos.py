@@ -104,7 +104,7 @@ def test_each_control_differs_in_one_thing_and_nothing_trains_on_test_photos(tmp
     assert len(by_name) == len(trained) == 11 and not any("test.jsonl" in str(each) for each in trained)
     expected = {
         "cr3-seed-2": {"seed"},
-        "sft-seed-0": {"method", "model"},
+        "sft-seed-0": {"method", "model", "group_size", "beta", "max_grad_norm"},  # it has none of GRPO's flags
         "uniform-seed-0": {"mixing"},
         "random-seed-0": {"reward"},
         "unfiltered-seed-0": {"data"},

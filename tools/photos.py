@@ -55,7 +55,7 @@ def folder_of(out: Path, variant: str, seed: int) -> Path:
 
 
 def training(args: argparse.Namespace, variant: str, seed: int) -> Command:
-    """A control differs from the main recipe in one thing. All but SFT, which uses no tags, share one warm-up."""
+    """A control differs from the main recipe in one thing. SFT needs neither the shared warm-up nor GRPO's flags."""
     data = args.out / ("pairs/triplets.jsonl" if variant == "unfiltered" else "hard")
     command: Command = ["--data", data, "--dtype", args.dtype, *flags("training")]
     if variant == "warm-up":
