@@ -6,7 +6,7 @@ SEED ?= 0
 OUT ?= runs/demo
 DTYPE ?= $$($(BIN)/python -c 'from cr3 import launch; print(launch.fastest_dtype())')
 DEMO = --model HuggingFaceTB/SmolVLM-500M-Instruct --max-pixels 65536 --lora-rank 16 --dtype $(DTYPE) --mirror \
-	--instruction "" --format-warmup 20 --warmup-lr 1e-3 --lr 4e-5 --steps 72 --batch-size 4 \
+	--instruction "" --format-warmup 18 --warmup-lr 1e-3 --lr 1e-4 --max-grad-norm 0.1 --steps 42 --batch-size 4 \
 	--group-size 64 --max-new-tokens 20 --val-size 24 --eval-every 72 --token-budget 2048
 # Has glibc reuse freed memory instead of handing it back, which saves the CPU a page fault for every 4 KB of activations.
 KEEP_MEMORY := MALLOC_MMAP_MAX_=0 MALLOC_TRIM_THRESHOLD_=2000000000
