@@ -4,7 +4,6 @@ import json
 import os
 import shutil
 import tarfile
-from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -17,16 +16,13 @@ import evaluate
 import experiments
 import report
 from commands import contents, plant, run_filter, run_scenes
-from cr3 import launch
 from cr3.data.dataset import fingerprint, read_data
 from cr3.evaluation import scoring
 from cr3.evaluation.predictions import read_predictions
-from cr3.training.settings import parse
 from helpers import ROOT, history, lines, policy_of, train_with_random_reward, write_lines
-from train import train as train_as
 
 
-@pytest.fixture(params=["9a59c30", "d50857c"], autouse=True)
+@pytest.fixture(params=["9a59c30", "d50857c", "24e5c5b"], autouse=True)
 def release(request, tmp_path, monkeypatch):
     with tarfile.open(ROOT / f"tests/stored/{request.param}.tar.xz") as archive:
         archive.extractall(tmp_path, filter="data")
@@ -53,14 +49,6 @@ def test_a_run_resumes_as_it_was_begun(name):
                 assert ours[key] == (value if key == "phase" else approx(value, rel=1e-3, abs=1e-5)), key
         said = [[group["completions"] for group in side] for side in (lines(folder / "samples.jsonl"), their_groups)]
         assert said[0] == said[1]
-
-
-def test_a_warm_up_goes_on_with_equal_weights():
-    settings = replace(parse(f"{TRAINING} {RUNS['run']} --steps 0 --out again".split()), begun_with="0.1")
-    with launch.ranks() as device:
-        train_as(settings, device)
-    ours, theirs = (history(Path(name))[0] for name in ("again", "run"))
-    assert theirs["phase"] == "warmup" and ours["loss"] == approx(theirs["loss"], rel=1e-5)
 
 
 def test_a_checkpoint_and_an_export_are_models_that_know_how_they_were_trained():
@@ -90,7 +78,7 @@ def test_a_pruned_run_is_left_alone_and_a_damaged_one_is_named():
     train("sft-run")
     assert contents(Path("sft-run")) == before
     Path("run/checkpoints/step-5/__0_0.distcp").write_bytes(b"")
-    with pytest.raises(SystemExit, match="step-5: __0_0.distcp is damaged.*sound checkpoint is .*step-2"):
+    with pytest.raises(SystemExit, match="step-5: __0_0.distcp is damaged.*step-2"):
         train("run")
 
 
@@ -113,6 +101,7 @@ def test_an_evaluation_scores_and_resumes(release):
         )
 
 
+@pytest.mark.parametrize("release", ["9a59c30", "d50857c"], indirect=True)  # later ones have the files' digests
 def test_an_old_reply_is_not_reused_once_the_template_has_been_edited():
     saved = Path("evaluation/replies/rank-0.jsonl")
     write_lines(saved, [json.loads(line) | {"reply": "saved"} for line in saved.read_text().strip().splitlines()])

@@ -2,10 +2,13 @@
 
 git worktree add /tmp/release COMMIT
 python tests/stored/make.py /tmp/release tests/stored/COMMIT.tar.xz
+
+It calls the newest release's modules. An earlier archive was made by this file as the next release had it.
 """
 
 import json
 import os
+import shutil
 import socket
 import sys
 import tarfile
@@ -25,7 +28,7 @@ GRID_FLAGS = [*GRID.split(), "--evaluate-flags=--limit 4 --max-new-tokens 1"]
 
 
 def write_questions():
-    """With what later releases read otherwise: markers, a system text, options, a second image, a thought."""
+    """With what releases have read in different ways: markers, a system text, options, a second image, a thought."""
     images = sorted(map(str, Path("run/scenes/images").iterdir()))
     rows = [{"images": [images[n]], "prompt": "How many?", "answer": n, "task": "ab"[n % 2]} for n in range(10)]
     rows[0] |= {"prompt": "In <image>?"}
@@ -33,11 +36,11 @@ def write_questions():
     rows[2] |= {"prompt": "<image><image>", "answer": 2.50}
     rows[3] |= {"choices": ["3", "4"], "image2": images[10]}
     rows[4] |= {"images": [], "prompt": "In <img>a.png</img>, <bbox>?"}
+    shutil.copy(images[11], "a.png")
     Path("questions.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
 
 
 def write_folders():
-    import benchmarks
     from safetensors.numpy import load_file
     from weights import draw_weights
 
@@ -48,6 +51,8 @@ def write_folders():
     import random_models
     import report
     import scenes
+    from cr3.evaluation import predictions
+    from cr3.report import charts
 
     random_models.save_tiny(Path("base"), "qwen")
     shapes = {name: weight.shape for name, weight in load_file("base/model.safetensors").items()}
@@ -57,12 +62,12 @@ def write_folders():
     write_questions()
     for name, flags in RUNS.items():
         helpers.train_with_random_reward(f"{TRAINING} {flags} --out {name}".split())
-    report.embed = sys.modules.get("internals.reporting.charts", report).embed = lambda *_: "the release's chart"
+    report.embed = charts.embed = lambda *_: "the release's chart"
     report.main(["run"])
 
     evaluate.main(f"{EVALUATION} --limit 8 --out evaluation".split())
-    items, _ = benchmarks.read_predictions("triplets", Path("evaluation/triplets.tsv"))
-    benchmarks.write_predictions(Path("quoted.tsv"), items, ["'=A", "=A"] * 4)
+    items, _ = predictions.read_predictions("triplets", Path("evaluation/triplets.tsv"))
+    predictions.write_predictions(Path("quoted.tsv"), items, ["'=A", "=A"] * 4)
     experiments.main(GRID_FLAGS)
     filter_data.text_scores = lambda name, triplets: [0.8] * len(triplets)
     filter_data.image_scores = lambda name, triplets, batch_size: [0.8] * len(triplets)
