@@ -16,7 +16,7 @@ from pathlib import Path
 import rewards
 from cr3.data.images import load_image
 from cr3.errors import UserError, reported
-from cr3.folders import user_path
+from cr3.outputs import user_path
 from tasks import Question, Triplet, make_question
 
 TASK_FOR = {(2, 1): "tg-vcr", (1, 2): "vg-tcr", (1, 1): "citm"}  # by the numbers of images and captions
@@ -33,7 +33,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     check_text(question.text)
     for image in question.images:  # refuses a bad one before the model loads
         load_image(image)
-    reply = greedy_reply(args.model, question, max(1, args.max_new_tokens))
+    reply = greedy_reply(args.model, question, args.max_new_tokens)
 
     print_question(question)
     print(f"\n{reply}")
@@ -65,7 +65,7 @@ def check_text(text: str) -> None:
         raise UserError(f"character {error.start + 1} of the question is not UTF-8: type it again") from error
 
 
-def greedy_reply(model: str, question: Question, max_new_tokens: int) -> str:
+def greedy_reply(model: str, question: Question, max_new_tokens: int | None) -> str:
     from cr3 import launch  # here, so that --help and a wrong path need not wait for torch
     from cr3.fast.choice import load_for_inference
     from cr3.model.prompts import Processor
@@ -84,7 +84,8 @@ def greedy_reply(model: str, question: Question, max_new_tokens: int) -> str:
         )
     with contextlib.redirect_stdout(sys.stderr):
         policy = load_for_inference(processor, device, launch.choose_dtype(device))
-    [[completion]] = rollout(policy, [prompt], min(max_new_tokens, room))
+    limit = max_new_tokens or processor.max_new_tokens or 1024
+    [[completion]] = rollout(policy, [prompt], max(1, min(limit, room)))
     return completion.text.strip()
 
 
@@ -112,7 +113,7 @@ def make_parser() -> argparse.ArgumentParser:
     add("--image", type=user_path, action="append", default=[], help="an image file; may be repeated")
     add("--caption", action="append", default=[], help="a caption; may be repeated")
     add("--prompt", help="a question of your own, in place of captions")
-    add("--max-new-tokens", type=int, default=1024, help="the longest reply (default: 1024)")
+    add("--max-new-tokens", type=int, help="the longest reply (default: as trained, else 1024)")
     return parser
 
 

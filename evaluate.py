@@ -17,11 +17,11 @@ from typing import TYPE_CHECKING
 
 from cr3 import own_reward
 from cr3.errors import UserError, reported
-from cr3.evaluation import benchmarks, controls, flags, out_folder, predictions, results
+from cr3.evaluation import benchmarks, controls, flags, out_folder, predictions, scoreboard
 from cr3.evaluation.benchmarks import kind
 from cr3.evaluation.out_folder import Reply
 from cr3.evaluation.scoring import Item
-from tasks import Question, plain_reply
+from tasks import Question, tagged_reply
 
 # Whatever needs torch is imported where it is used, so that --help, --score and a missing file need not wait for it.
 if TYPE_CHECKING:
@@ -35,12 +35,12 @@ Batches = Iterable[dict[str, Question]]  # each question under its reply's key
 def main(argv: Sequence[str] | None = None) -> None:
     args = flags.parse(argv, __doc__)
     own_reward.load.cache_clear()
-    scores: results.Results = {}
+    scores: scoreboard.Results = {}
     for name, path in args.score:
         items, texts = predictions.read_predictions(kind(name), path, args.limit)
         with out_folder.lock(args.out):
             out_folder.claim_result(args.out, name, path, len(items), args.limit, asks=False)
-            results.report(args, scores, name, items, texts)
+            scoreboard.report(args, scores, name, items, texts)
     if args.model:
         ask_model(args, {name: read_benchmark(name, path, args) for name, path in args.benchmark})
 
@@ -66,11 +66,11 @@ def ask_model(args: argparse.Namespace, loaded: dict[str, list[Item]]) -> None:
     from cr3.model.prompts import Processor
 
     processor = Processor(args.model, args.max_pixels)
-    flags.settle(args, processor.thinks, processor.instruction)  # it is asked as it was trained
+    flags.fill_defaults(args, processor.thinks, processor.instruction, processor.max_new_tokens)  # as it was trained
     processor.start_replies(
         args.think, own_reward.thought_for(args.reward or args.batch_reward, args.instruction) or processor.thought
     )
-    scores: results.Results = {}
+    scores: scoreboard.Results = {}
     with launch.ranks() as device, out_folder.lock(args.out if fsdp.rank() == 0 else None):
         dtype = launch.choose_dtype(device, "fp32" if args.fp32 else "bf16" if args.bf16 else "auto")
         fsdp.on_first_rank(lambda: out_folder.claim(args, loaded, processor.max_pixels, fsdp.world_size()))
@@ -80,7 +80,7 @@ def ask_model(args: argparse.Namespace, loaded: dict[str, list[Item]]) -> None:
         for name, items in loaded.items():
             is_general = kind(name) in benchmarks.GENERAL and not args.max_pixels  # those read small print
             policy.processor = processor.resized(processor.source_pixels) if is_general else processor
-            asked = results.how_asked(args, policy.processor.max_pixels, str(dtype))
+            asked = scoreboard.how_asked(args, policy.processor.max_pixels, str(dtype))
             with launch.if_memory_runs_out("run this again with a lower --batch-size"):
                 found = replies.collect(
                     ask, items, args, asked | {"thought": processor.thought}, is_resized=is_general, title=name
@@ -88,7 +88,7 @@ def ask_model(args: argparse.Namespace, loaded: dict[str, list[Item]]) -> None:
             if reward := reward_for(name, args):
                 items = replies.judged(reward, items, found, args.think)
             if fsdp.rank() == 0:
-                results.save_and_report(args, scores, name, items, found, asked)
+                scoreboard.save_and_report(args, scores, name, items, found, asked)
 
 
 def greedy_replies(policy: "Policy", args: argparse.Namespace, batches: Batches) -> Iterator[tuple[str, Reply]]:
@@ -107,7 +107,7 @@ def weighed_options(policy: "Policy", args: argparse.Namespace, batches: Batches
 
     for batch in batches:
         for key, question in batch.items():
-            texts = [plain_reply(option) if args.think else option for option in question.choices]
+            texts = [tagged_reply(option) if args.think else option for option in question.choices]
             openings = policy.processor.openings(texts)
             prompt = make_prompt(policy, args, question, max(map(len, openings)))
             with torch.inference_mode():

@@ -14,14 +14,14 @@ from typing import TYPE_CHECKING, Any
 
 from cr3.data.records import Record
 from cr3.errors import reported
-from cr3.filtering import progress, results, sampling, turns
+from cr3.filtering import kept, progress, sampling, turns
 from cr3.filtering.decoding import score_in_batches
 from cr3.filtering.encoders import encoder
 from cr3.filtering.figure import save_figure
 from cr3.filtering.ranks import RANK
 from cr3.filtering.saving import claim_out, scores_name
-from cr3.filtering.shards import Entry, Shard, find_shards
-from cr3.folders import user_path
+from cr3.filtering.shards import Shard, TripletOrError, find_shards
+from cr3.outputs import user_path
 from tasks import Triplet
 
 if TYPE_CHECKING:  # --help does not wait for torch
@@ -84,7 +84,7 @@ def outcome(record: Record, args: argparse.Namespace) -> str | None:
 
 
 def filter_shard(
-    entries: list[Entry], records: list[Record], wanted: list[int], folder: str, args: argparse.Namespace
+    entries: list[TripletOrError], records: list[Record], wanted: list[int], folder: str, args: argparse.Namespace
 ) -> None:
     """Complete the wanted records. Text goes first, so that the images of a pair that it drops are never decoded."""
     rule = partial(outcome, args=args)
@@ -115,11 +115,11 @@ def filter_all(shards: Sequence[Shard], args: argparse.Namespace) -> Iterator[tu
 def summarise(used: Sequence[tuple[Shard, int]], args: argparse.Namespace) -> None:
     """Write triplets.jsonl, in the source's order, with filter.json and filter.png, and print the counts."""
     sample = sampling.read_sample(used, args.seed, partial(scores_file, args=args))
-    summary = results.tally(sample, partial(outcome, args=args))
-    results.save(summary, args.out, settings=vars(args))
+    summary = kept.tally(sample, partial(outcome, args=args))
+    kept.save(summary, args.out, settings=vars(args))
     thresholds = {"text": args.text_threshold, "image": args.image_threshold}
     save_figure(summary.scores, thresholds, summary.examples, args.out)
-    results.show(summary, args.out)
+    kept.show(summary, args.out)
 
 
 def scores_file(shard: Shard, args: argparse.Namespace) -> Path:

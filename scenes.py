@@ -14,7 +14,7 @@ from pathlib import Path
 
 from PIL import Image, ImageDraw
 
-from cr3 import folders
+from cr3 import outputs
 from cr3.errors import UserError, reported
 
 COLOURS = {"red": "#e01818", "green": "#10a020", "blue": "#1840e8"}
@@ -146,7 +146,7 @@ def write_scenes(folder: Path, count: int | None = None, seed: int = 0, test: in
 
     The first `test` of them go into test.jsonl instead.
     """
-    with folders.claim(folder, "scenes") as claimed, folders.partial_for(folder / "scenes") as drawn:
+    with outputs.claim(folder, "scenes") as claimed, outputs.partial_for(folder / "scenes") as drawn:
         rows = draw_triplets(drawn, count, seed)
         if not 0 <= test < len(rows):
             raise UserError(f"there are {len(rows)} triplets: give a --test from 0 to {len(rows) - 1}")
@@ -154,7 +154,7 @@ def write_scenes(folder: Path, count: int | None = None, seed: int = 0, test: in
         (drawn / "triplets.jsonl").write_text("".join(lines[test:]))
         if test:
             (drawn / "test.jsonl").write_text("".join(lines[:test]))
-        claimed.move_in(folders.files_in(drawn))
+        claimed.move_in(outputs.files_in(drawn))
         if not test:
             claimed.delete(["test.jsonl"])  # an older one could hold triplets that this call gives to training
     return folder / "triplets.jsonl"
@@ -163,7 +163,7 @@ def write_scenes(folder: Path, count: int | None = None, seed: int = 0, test: in
 @reported()
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("folder", type=folders.user_path, help="where to write triplets.jsonl and images/")
+    parser.add_argument("folder", type=outputs.user_path, help="where to write triplets.jsonl and images/")
     parser.add_argument("--count", type=int, help="triplets to draw (default: all, about 140)")
     parser.add_argument("--seed", type=int, default=0, help="which triplets (default: 0)")
     parser.add_argument("--test", type=int, default=0, help="triplets to set aside in test.jsonl (default: 0)")

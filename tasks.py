@@ -50,7 +50,7 @@ class System(str):
     """A text for the chat's system turn, and not the user's."""
 
 
-class Said(str):
+class ModelTurn(str):
     """What the model replied earlier in a chat. It ends a turn of the user's."""
 
 
@@ -79,7 +79,7 @@ class Question:
     @property
     def text(self) -> str:
         texts = [part for part in self.parts if isinstance(part, str)]
-        return "".join(f"\n{text}\n" if isinstance(text, Said) else text for text in texts)
+        return "".join(f"\n{text}\n" if isinstance(text, ModelTurn) else text for text in texts)
 
     def content(self, instruction: str | None = None) -> list[str | ImageFile]:
         """What the model is shown. The instruction has a line of its own: None is THINK, and "" is none."""
@@ -131,7 +131,7 @@ def make_question(triplet: Triplet, task: str, swap: bool) -> Question:
     return replace(question, columns={**triplet.columns, "task": task, "prompt": question.text, "answer": answer})
 
 
-def plain_reply(answer: str) -> str:
+def tagged_reply(answer: str) -> str:
     """A well-formed reply, with a thought that says nothing. The warm-up teaches these."""
     return f"<think>Let me look.</think><answer>{answer}</answer>"
 

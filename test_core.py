@@ -24,7 +24,7 @@ import tasks
 import train
 from cr3.fast.families import grid_positions
 from cr3.fast.packing import parts_of
-from cr3.model.export import export
+from cr3.model.export import Export
 from cr3.model.prompts import Processor
 from cr3.training import supervised
 from cr3.training.batches import Sample, pack
@@ -218,9 +218,10 @@ def folder(tiny, tmp_path_factory):
         questions += [tasks.Question("", "", (folder / f"{n}.png", prompt), "") for prompt in HABITS]
         replies += HABITS.values()
     learner = learner_for(tiny("qwen", spread=0.05), "qwen", freeze_vision=True)
+    samples = supervised.samples(learner, questions, replies, None)
     for step in range(60):
-        supervised.teach(learner, learner.settings, questions, replies, None, lr=0.01 * (1 - step / 60))
-    export(folder / "model", learner.policy.model, learner.policy.processor)
+        supervised.raise_log_probs(learner, samples, lr=0.01 * (1 - step / 60))
+    Export(learner.policy.model, learner.policy.processor, {}).write(folder / "model")
     return folder
 
 
@@ -347,7 +348,7 @@ ADVANTAGES = [[1.0, -0.5, 0.7, -1.2], [-1.0, 0.3, 0.7], [0.0, 0.0]]
 
 def learner_for(folder, family, **changes):
     learner = Learner(Settings(model=folder, **changes), Processor(folder, PIXELS[family]), DEVICE)
-    assert learner.is_fast != learner.settings.plain
+    assert learner.is_fast != changes.get("plain", False)
     return learner
 
 

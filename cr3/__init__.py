@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+RELEASE = "0.3"
 PACKAGE = Path(__file__).resolve().parent
 IS_INSTALLED = (PACKAGE / "scripts").is_dir()
 SCRIPTS = PACKAGE / "scripts" if IS_INSTALLED else PACKAGE.parent  # where train.py lies

@@ -2,6 +2,7 @@
 
 import contextlib
 import sys
+import traceback
 from collections.abc import Iterator
 
 
@@ -18,6 +19,14 @@ def reported() -> Iterator[None]:
         sys.exit(f"error: {error}")
     except KeyboardInterrupt:
         sys.exit("stopped: run the same command to continue")
+
+
+def show(error: BaseException) -> None:
+    """As it would be shown if the command ended with it."""
+    if isinstance(error, UserError | OSError):
+        print(f"\nerror: {error}", file=sys.stderr, flush=True)
+    else:
+        traceback.print_exception(error)
 
 
 def first_line(error: BaseException) -> str:

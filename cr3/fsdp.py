@@ -7,6 +7,8 @@ All but my_share() are collectives: every rank must make them, in the same order
 ranks that have come to different calls stop with an error, and do not wait for ever.
 """
 
+import os
+import threading
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -14,12 +16,15 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from cr3.errors import first_line, show
+
 T = TypeVar("T")
-FAILING = "an error"  # in place of a call's name
+STOPPING = "a stop"  # in place of a call's name
+PATIENCE = 60  # seconds, at least, that a rank which has failed waits for the others
 
 
-class RankFailed(Exception):
-    """Another rank has called fail_together(), with this error."""
+class Stopped(SystemExit):
+    """All ranks end here at once, with this exit status. Whatever there was to say has been said."""
 
 
 def rank() -> int:
@@ -47,12 +52,16 @@ def gather(value: T, call: str = "gather()") -> list[T]:
     if world_size() == 1:
         return [value]
     received: list[Any] = [None] * world_size()
-    dist.all_gather_object(received, (call, value))
+    try:
+        dist.all_gather_object(received, (call, value))
+    except RuntimeError as error:
+        raise Stopped(f"rank {rank()} stops, for another rank has ended: {first_line(error)[-100:]}") from None
     calls, values = zip(*received, strict=True)
-    if call == FAILING:
-        return list(values)
-    if FAILING in calls:
-        raise RankFailed(values[calls.index(FAILING)])
+    if STOPPING in calls:
+        statuses: list[Any] = [status if other == STOPPING else None for other, status in received]
+        if call == STOPPING:
+            return statuses
+        raise Stopped(min(filter(None, statuses)))
     for other, other_call in enumerate(calls):
         if other_call != calls[0]:
             raise RuntimeError(
@@ -85,6 +94,30 @@ def meet(call: str) -> None:
     gather(None, call)
 
 
-def fail_together(error: BaseException) -> None:
-    """Have every other rank raise RankFailed at its next collective. They can then all act, as to save."""
-    gather(error, FAILING)
+def stop_together(error: BaseException, patience: float = 0) -> BaseException:
+    """Have every other rank raise Stopped at its next collective, so that all can save. Returns what to raise.
+
+    The first rank that has failed shows its error. If the others do not come, it exits, and torchrun ends them.
+    """
+    if isinstance(error, Stopped):
+        return error
+    is_signal = isinstance(error, KeyboardInterrupt)
+    if world_size() == 1:
+        return Stopped(130) if is_signal else error
+
+    def leave() -> None:
+        show(error)
+        os._exit(1)
+
+    timer = threading.Timer(max(patience, PATIENCE), leave)
+    if not is_signal:
+        timer.start()
+    try:
+        statuses = gather(130 if is_signal else 1, STOPPING)
+    except Stopped:  # another rank is gone
+        return error
+    finally:
+        timer.cancel()
+    if not is_signal and statuses.index(1) == rank():
+        show(error)
+    return Stopped(min(filter(None, statuses)))

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import inspect
+import pkgutil
 import sys
 import traceback
 import types
@@ -12,7 +13,7 @@ from typing import Any
 
 from PIL import Image
 
-from cr3 import SCRIPTS, imports
+from cr3 import SCRIPTS, stopping
 from cr3.data.images import load_image
 from cr3.data.records import with_numbers
 from cr3.errors import UserError
@@ -39,13 +40,16 @@ class OwnReward:
         self.file = Path(file).expanduser().absolute()
         if not self.file.is_file():
             raise UserError(f"{flag}: there is no file {file}")
-        self.neighbours = neighbours_of(self.file)
-        self.loaded: dict[str, types.ModuleType] = {}
+        self.names = neighbours_of(self.file)
+        self.loaded: dict[str, types.ModuleType] = {}  # those of them that it has imported
 
         module = sys.modules[MODULE] = types.ModuleType(MODULE)
         module.__file__ = str(self.file)
+        before = set(sys.modules)
         with self.running(lambda problem: f"{flag}: loading the file {problem}"):
             exec(compile(self.file.read_bytes(), self.file, "exec"), vars(module))
+        new = {name: sys.modules[name] for name in sys.modules.keys() - before}
+        self.files = [self.file, *files_from(self.file.parent, new | self.loaded)]
         self.function: Any = getattr(module, name, None)
         if not callable(self.function):
             own = [key for key, value in inspect.getmembers(module, inspect.isfunction) if value.__module__ == MODULE]
@@ -104,9 +108,8 @@ class OwnReward:
     @contextlib.contextmanager
     def running(self, message: Callable[[str], str]) -> Iterator[None]:
         """Around the user's code. It finds its neighbours first, and its error names its file's last line."""
-        names = {file.relative_to(self.file.parent).parts[0].removesuffix(".py") for file in self.neighbours}
         try:
-            with imports.found_first(self.file.parent, names, self.loaded):
+            with found_first(self.file.parent, self.names, self.loaded), stopping.interruptible():
                 yield
         except (Exception, SystemExit) as error:
             frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(self.file)]
@@ -126,12 +129,34 @@ def thought_for(spec: str | None, instruction: str | None) -> str | None:
     return "asked" if spec and instruction and "<think>" not in instruction else None
 
 
-def neighbours_of(file: Path) -> list[Path]:
-    """What it imports from its own folder, which may be a checkout of cr3."""
-    found = imports.imported(file, file.parent) - {file, *(file.parent / "cr3").rglob("*.py")}
-    if file.parent.resolve() == SCRIPTS:
-        found -= {file.parent / each.name for each in imports.imported(SCRIPTS / "train.py", SCRIPTS)}
-    return sorted(each for each in found if each.is_relative_to(file.parent))
+def neighbours_of(file: Path) -> set[str]:
+    """The modules in its folder that may have to win over ours. In a checkout of cr3, they are ours."""
+    names = {module.name for module in pkgutil.iter_modules([str(file.parent)])}
+    return set() if file.parent.resolve() == SCRIPTS else names - sys.stdlib_module_names - {"cr3", "__main__"}
+
+
+def files_from(folder: Path, modules: Mapping[str, types.ModuleType]) -> list[Path]:
+    """Those of the modules that were found in this folder."""
+    files = {name: getattr(module, "__file__", None) or "" for name, module in modules.items()}
+    return sorted(Path(file) for name, file in files.items() if file.startswith(str(folder / name.partition(".")[0])))
+
+
+@contextlib.contextmanager
+def found_first(folder: Path, names: set[str], loaded: dict[str, types.ModuleType]) -> Iterator[None]:
+    """Inside, modules of these names come from the folder. `loaded` keeps them from one time to the next."""
+
+    def take_out() -> dict[str, types.ModuleType]:
+        return {name: sys.modules.pop(name) for name in list(sys.modules) if name.partition(".")[0] in names}
+
+    ours = take_out()
+    sys.modules.update(loaded)
+    sys.path.insert(0, str(folder))
+    try:
+        yield
+    finally:
+        sys.path.remove(str(folder))
+        loaded.update(take_out())
+        sys.modules.update(ours)
 
 
 class Row(dict[str, Any]):

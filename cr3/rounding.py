@@ -15,10 +15,10 @@ GOLDEN = 2_654_435_769  # 2³² / φ. Its multiples spread evenly, and unlike a 
 SHY = 0.999  # of half a gap, so that a weight which has not moved never lands elsewhere
 
 
-def dithered(weights: Tensor, dtype: torch.dtype) -> Tensor:
-    """In fp32, with that noise. It is seeded by the weights themselves, so every rank and every load draws the same."""
+def dithered(weights: Tensor, dtype: torch.dtype, name: str = "") -> Tensor:
+    """In fp32, with that noise. The tensor's name seeds it, or else its first numbers, so all ranks draw the same."""
     noisy = weights.to(torch.float32, copy=True, memory_format=torch.contiguous_format)
-    seed = zlib.crc32(noisy.view(-1)[:64].cpu().numpy().tobytes())
+    seed = zlib.crc32(name.encode() or noisy.view(-1)[:64].cpu().numpy().tobytes())
     for number, piece in enumerate(noisy.view(-1).split(PIECE)):
         places = torch.arange(len(piece), device=piece.device)
         noise = (seed + number * PIECE * GOLDEN % 2**32 + places * GOLDEN) % 2**32 / 2**32 - 0.5
@@ -28,10 +28,10 @@ def dithered(weights: Tensor, dtype: torch.dtype) -> Tensor:
     return noisy
 
 
-def at_random(weights: Tensor, dtype: torch.dtype) -> Tensor:
+def at_random(weights: Tensor, dtype: torch.dtype, name: str) -> Tensor:
     """
     >>> moved = torch.full((100_000,), 1.501)
-    >>> moved.bfloat16().float().mean(), at_random(moved, torch.bfloat16).float().mean()
+    >>> moved.bfloat16().float().mean(), at_random(moved, torch.bfloat16, "head").float().mean()
     (tensor(1.5000), tensor(1.5010))
     """
-    return weights.to(dtype) if dtype in (torch.float32, weights.dtype) else dithered(weights, dtype).to(dtype)
+    return weights.to(dtype) if dtype in (torch.float32, weights.dtype) else dithered(weights, dtype, name).to(dtype)

@@ -16,7 +16,9 @@ from safetensors.torch import load_file
 
 from cr3.fast.choice import load_policy
 from cr3.fast.policy import FastPolicy
+from cr3.model.export import Export
 from cr3.model.prompts import Processor
+from cr3.training import supervised
 from oracle import DEVICE
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -37,6 +39,15 @@ def policy_of(name, processor=None, device=DEVICE, dtype=torch.float32, plain=Fa
     policy = load_policy(processor or Processor(str(name)), device, dtype, plain)
     assert isinstance(policy, FastPolicy) != plain
     return policy.to(device, dtype)
+
+
+def teach(learner, questions, replies, instruction, lr):
+    """One step of SFT."""
+    return supervised.raise_log_probs(learner, supervised.samples(learner, questions, replies, instruction), lr)
+
+
+def export(target, model, processor, **remembered):
+    Export(model, processor, remembered).write(target)
 
 
 def random_reward(completion, answer, format_weight=1.0):

@@ -92,13 +92,14 @@ def llava_with_sinks():
     return processor, hf.LlavaConfig(text_config=text, vision_config=tower, image_token_index=number("<image>"))
 
 
-def mistral3():
+def mistral3(patch=14, merge=2):
     tokens, number = tokenizer("[IMG]", "[IMG_BREAK]", "[IMG_END]")
-    images = hf.PixtralImageProcessor(size={"longest_edge": 112}, patch_size={"height": 14, "width": 14})
-    processor = hf.PixtralProcessor(images, tokens, 14, 2, template("[IMG]"))
+    images = hf.PixtralImageProcessor(size={"longest_edge": 4 * patch * merge}, patch_size=patch)
+    processor = hf.PixtralProcessor(images, tokens, patch, merge, template("[IMG]"))
     text = TEXT | {"model_type": "mistral", "head_dim": 16, "sliding_window": None}
-    tower = TOWER | {"model_type": "pixtral", "image_size": 112, "patch_size": 14, "head_dim": 8}
-    return processor, hf.Mistral3Config(text_config=text, vision_config=tower, image_token_index=number("[IMG]"))
+    tower = TOWER | {"model_type": "pixtral", "image_size": 4 * patch * merge, "patch_size": patch, "head_dim": 8}
+    more = {"image_token_index": number("[IMG]"), "spatial_merge_size": merge}
+    return processor, hf.Mistral3Config(text_config=text, vision_config=tower, **more)
 
 
 FAMILIES = {make.__name__: make for make in (qwen3_5, gemma3, gemma4, lfm2_vl, llava_with_sinks, mistral3)}

@@ -17,7 +17,7 @@ def test_the_check_runs_under_torchrun_and_leaves_no_files(tmp_path):
     table = dict(line.strip("| ").split(" | ") for line in printed.splitlines() if " | " in line)
     assert table["machine"].startswith("2 x cpu") and table["qwen: gaps from the plain policy"].startswith("ok")
     assert "save" in table["cr3: seconds"] and "load" in table["cr3 --plain, resumed: seconds"]
-    assert "estimated" in table["cr3: peak GB"] and table["cr3: a step beside TRL's"].endswith("x as fast")
+    assert float(table["cr3: peak GB"]) > 0 and table["cr3: a step beside TRL's"].endswith("x as fast")
     assert "TRL: decoded tokens a second" in table and "validation" in table["cr3: hours for the paper's run, computed"]
     assert list(tmp_path.iterdir()) == []
 

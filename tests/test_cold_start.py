@@ -147,10 +147,7 @@ def test_a_folder_with_an_adapter_is_refused_and_an_export_that_does_not_load_is
     with pytest.raises(SystemExit, match="holds an adapter"):
         train.main(flags(model, "train.jsonl", "run"))
 
-    keep = export.keep_source_files
-    monkeypatch.setattr(
-        export, "keep_source_files", lambda out, *rest: keep(out, *rest) or (out / "model.safetensors").write_text("")
-    )
+    monkeypatch.setattr(export, "save_tensors", lambda tensors, file: file.write_text(""))
     with pytest.raises(SystemExit, match="could not export.*damaged.*safe in"):
         train.main(flags(tiny("qwen"), "train.jsonl", "run", "--steps 1"))
     assert not Path("run/model").exists()

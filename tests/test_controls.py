@@ -155,5 +155,5 @@ def test_what_the_controls_cannot_do_is_refused():
     with pytest.raises(SystemExit):
         evaluate.main(["--score=mme=x", "--blind"])
     args = evaluate.flags.parse(["--model=a/b", "--benchmark=mme=x", "--blind"])
-    evaluate.flags.settle(args, trained_to_think=True, trained_instruction=None)
+    evaluate.flags.fill_defaults(args, trained_to_think=True, trained_instruction=None, trained_limit=None)
     assert args.out.name == "a-b-think-blind"

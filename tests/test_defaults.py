@@ -17,18 +17,16 @@ from test_own_experiment import folder, own_flags  # noqa: F401
 
 import evaluate
 import experiments
-import random_models
+import filter_data
 import rewards
 import train
 from commands import contents
 from cr3 import rounding
 from cr3.data.dataset import read_data
 from cr3.fast.choice import load_for_inference
-from cr3.model import lora
 from cr3.model.lora import LoraLinear
 from cr3.model.prompts import Processor
-from cr3.training import memory, papers_data, provenance, splitting, supervised
-from cr3.training.settings import Settings
+from cr3.training import papers_data, provenance, resources, splitting, supervised
 from helpers import (
     ROOT,
     assert_same_run,
@@ -54,10 +52,10 @@ SFT = "--method sft --val-size 0"
 def test_rounding_at_random_keeps_a_small_change_and_leaves_the_grid_alone():
     start = torch.cat([torch.randn(200_000, generator=torch.Generator().manual_seed(0)), torch.tensor([0, 1, -2.0])])
     start = start.bfloat16()
-    assert torch.equal(rounding.at_random(start.float(), torch.bfloat16), start)
+    assert torch.equal(rounding.at_random(start.float(), torch.bfloat16, "a"), start)
     for change in (1e-4, -1e-4):
         moved = start.float() * (1 + change)
-        kept = (rounding.at_random(moved, torch.bfloat16).float() / start.float() - 1).nanmean() / change
+        kept = (rounding.at_random(moved, torch.bfloat16, "a").float() / start.float() - 1).nanmean() / change
         assert torch.equal(moved.bfloat16(), start) and kept == approx(1, abs=0.05)
 
 
@@ -80,7 +78,9 @@ def test_a_bf16_export_and_checkpoint_hold_what_a_low_rate_taught(tiny, more):
 
     def flat(name, dtype):
         model = load_for_inference(Processor(name), DEVICE, dtype).model
-        found = lora.merge({name: each.detach().float() for name, each in model.named_parameters()})
+        found = {name: each.detach().float() for name, each in model.named_parameters()}
+        for layer in [name.removesuffix("lora_a") for name in found if name.endswith("lora_a")]:
+            found[f"{layer}weight"] += 2 * found[f"{layer}lora_b"] @ found[f"{layer}lora_a"]
         return torch.cat([found[name].flatten() for name in sorted(found) if "proj.weight" in name])
 
     start = flat(source, torch.float32)
@@ -102,24 +102,60 @@ def test_in_bf16_the_policy_starts_as_its_source_and_its_reference(tiny):
 # Data
 
 
-def test_without_data_the_filter_runs_first_or_the_run_stops(tiny, monkeypatch, capsys):
+def without_data(model, more=""):
+    return [word for word in flags(model, "", "run", f"{SFT} --steps 1 {more}") if word not in ("--data", "")]
+
+
+FILTER = """
+import os, sys
+sys.path[:0] = [{root!r}]
+import filter_data
+filter_data.text_scores = lambda name, triplets: [0.8] * len(triplets)
+filter_data.image_scores = lambda name, triplets, batch_size: [0.8] * len(triplets)
+filter_data.main(["--source", {source!r}])
+open("filtered-" + os.environ["RANK"], "w")
+"""
+
+
+def test_without_data_every_rank_filters_first_or_the_run_stops(tiny, scene_file, monkeypatch, capsys):
     monkeypatch.setattr(papers_data, "SCRIPTS", Path.cwd())
-    argv = [word for word in flags(tiny("qwen"), "", "run", f"{SFT} --steps 1") if word not in ("--data", "")]
     Path("filter_data.py").write_text("raise SystemExit('no network')")
     with pytest.raises(SystemExit, match="--data.*scenes.py"):
-        train.main(argv)
+        train.main(without_data(tiny("qwen")))
     assert "will download" in capsys.readouterr().out and not Path("run/config.json").exists()
 
-    scenes = f"import sys; sys.path.append({str(ROOT)!r}); import os, pathlib, scenes; assert 'RANK' not in os.environ"
-    Path("filter_data.py").write_text(f"{scenes}; scenes.write_scenes(pathlib.Path('data'), 4)")
-    run_ranks(2, train_in, Path.cwd(), argv)
+    Path("filter_data.py").write_text(FILTER.format(root=str(ROOT), source=str(scene_file)))
+    run_ranks(2, train_in, Path.cwd(), without_data(tiny("qwen")), log=Path("log").absolute())
     assert json.loads(Path("run/config.json").read_text())["data"] == "data/triplets.jsonl"
+    assert Path("filtered-0").exists() and Path("filtered-1").exists()
+    assert f"not the paper's data: it was filtered with --source {scene_file} " in Path("log-0").read_text()
+
+    summary = json.loads(Path("data/filter.json").read_text())
+    summary["settings"]["source"] = filter_data.parse([]).source
+    Path("data/filter.json").write_text(json.dumps(summary))
+    assert "which is the paper's data" in papers_data.whose()
+    write_lines(papers_data.FILE, [row | {"caption": "mine"} for row in lines(papers_data.FILE)])
+    assert "is not the paper's data" in papers_data.whose()
 
 
 def train_in(folder, argv):  # noqa: F811
     os.chdir(folder)
     papers_data.SCRIPTS = folder
     train.main(argv)
+
+
+def test_the_model_the_memory_and_the_disk_are_refused_before_the_filter_starts(tiny, monkeypatch):
+    monkeypatch.setattr(papers_data, "make", None)
+    broken = shutil.copytree(tiny("qwen"), "broken")
+    Path("broken/model.safetensors").write_bytes(b"x")
+    with pytest.raises(SystemExit, match="damaged"):
+        train.main(without_data(broken))
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: Mock(free=1e5))
+    with pytest.raises(SystemExit, match="of disk space"):
+        train.main(without_data(broken))
+    monkeypatch.setattr(resources, "free_memory", lambda _: 1e5)
+    with pytest.raises(SystemExit, match="Adam's state alone"):
+        train.main(without_data(broken))
 
 
 def test_a_grid_checks_its_data_its_benchmarks_and_in_a_dry_run_its_flags(tiny, monkeypatch, capsys):
@@ -161,9 +197,9 @@ def test_the_split_depends_on_the_rows_alone_and_keeps_equal_questions_together(
 def test_the_warm_up_sees_no_label(tiny, monkeypatch):
     taught, teach = [], supervised.raise_log_probs
 
-    def spy(learner, settings, samples, lr):
+    def spy(learner, samples, *rest):
         taught.append([learner.policy.text(sample.tokens) for sample in samples])
-        return teach(learner, settings, samples, lr)
+        return teach(learner, samples, *rest)
 
     monkeypatch.setattr(supervised, "raise_log_probs", spy)
     for number, more in enumerate([{"answer": "red"}, {"answer": "blue"}, {"answer": "A", "choices": ["x", "y"]}]):
@@ -195,7 +231,7 @@ def test_an_error_saves_the_last_whole_step_and_names_the_row(tiny, ranks):
     run_ranks(ranks, train.main, whole)
     Path("broken").touch()
     assert exit_codes(start_ranks(ranks, train.main, parts, log=Path("log").absolute())) == [1] * ranks
-    assert re.search(r"train.jsonl:\d: mine.py:reward raised OSError", Path("log-0").read_text())
+    assert re.search(r"train.jsonl:\d: mine.py:reward raised OSError", Path(f"log-{ranks - 1}").read_text())
     assert os.listdir("parts/checkpoints") == ["step-2"]
     Path("broken").unlink()
     run_ranks(ranks, train.main, parts)
@@ -206,19 +242,8 @@ def test_a_run_saves_by_the_clock_too_and_names_the_mend_when_memory_runs_out(ti
     train.main(flags(tiny("qwen"), "train.jsonl", "run", f"{SFT} --save-minutes 1e-6 --keep 9"))
     assert len(os.listdir("run/checkpoints")) == 4
     monkeypatch.setattr(train, "validate", Mock(side_effect=torch.OutOfMemoryError("CUDA out of memory")))
-    with pytest.raises(SystemExit, match="--resume with a lower --token-budget"):
+    with pytest.raises(SystemExit, match="--resume with .*--token-budget"):
         train.main(flags(tiny("qwen"), "train.jsonl", "other"))
-
-
-def test_the_3b_gets_graphs_on_one_80_gb_card_and_less_room_costs_no_result():
-    family, text, tower, tied = random_models.PAPER["Qwen2.5-VL-3B"]
-    shape = memory.measure(random_models.make_config(family, text, tower, tied), 780, 2 * 1336 * 1176)
-    settings = Settings("", dtype="bf16", recompute="on", token_budget=8192)
-    assert memory.fitted(shape, settings, 1, True, 84e9)[0] == settings
-    lean, line = memory.fitted(shape, settings, 1, True, 72e9)
-    assert lean != settings and memory.estimate(shape, lean, 1, True) <= 72e9 and ", with " in line
-    with pytest.raises(ValueError, match="will not fit.*--lora-rank 16"):
-        memory.fitted(shape, settings, 1, True, 40e9)
 
 
 @pytest.mark.parametrize(
@@ -251,14 +276,15 @@ def test_a_run_in_which_every_group_ties_stops_and_says_why(tiny, scene_file, mo
 # Leaks
 
 
-def test_neighbours_win_and_are_recorded_but_nothing_ignored_and_no_home_path_is(tiny, monkeypatch, capsys):
+def test_neighbours_win_and_leave_only_their_digests_and_no_home_path_is_published(tiny, monkeypatch, capsys):
     monkeypatch.setenv("HOME", str(Path.cwd()))
-    subprocess.run(["git", "init", "-q"], check=True)
-    Path(".gitignore").write_text("local_keys.py\n")
-    Path("local_keys.py").write_text("KEY = 'hunter2'")
+    for name in ("local_keys.py", "package/__init__.py", "folder/keys.py"):
+        Path(name).parent.mkdir(exist_ok=True)
+        Path(name).write_text("KEY = 'hunter2'")
     Path("rewards.py").write_text("def score(text): return 7")
     body = "    from rewards import score\n    return {'reward': score(text), 'same': score is rewards.score}"
-    Path("mine.py").write_text(f"import rewards, local_keys\ndef reward(text, row):\n{body}")
+    Path("mine.py").write_text(f"import rewards, local_keys, package, folder.keys\ndef reward(text, row):\n{body}")
+    Path("mine.py").chmod(0o600)
     source = shutil.copytree(tiny("qwen"), Path.cwd() / "models/base")
     config = json.loads((source / "config.json").read_text())
     (source / "config.json").write_text(json.dumps(config | {"_name_or_path": str(source)}))
@@ -266,22 +292,43 @@ def test_neighbours_win_and_are_recorded_but_nothing_ignored_and_no_home_path_is
     argv = own_flags(tiny, "run", f"--model {source} --lora-rank 2 --steps 1 --resume")
     train.main(argv)
     assert history(Path("run"))[1].items() >= {"reward": 7, "same": 1}.items() and sys.modules["rewards"] is rewards
-    assert sorted(contents(Path("run/code/from-step-1/reward"))) == ["mine.py", "rewards.py"]
+    [copy] = Path("run/code/from-step-1/reward").iterdir()
+    assert copy.name == "mine.py" and copy.stat().st_mode & 0o777 == 0o600
+    assert len(json.loads(Path("run/config.json").read_text())["code"]["reward_digest"].split()) == 5
     assert not any(b"hunter2" in content for content in contents(Path("run")).values())
     published = contents(Path("run/model")) | contents(Path("run/adapter"))
     assert not any(str(Path.cwd()).encode() in content for content in published.values())
 
     Path("rewards.py").write_text("def score(text): return 10")
     train.main([*argv, "--steps", "2"])
-    assert "one that it imports" in capsys.readouterr().out and history(Path("run"))[-2]["reward"] == 10
+    assert "differs in: reward_digest" in capsys.readouterr().out and history(Path("run"))[-2]["reward"] == 10
 
 
-def test_the_patch_has_only_tracked_and_imported_code():
-    for name, text in {"train.py": "import new, local_keys", ".gitignore": "local_keys.py"}.items():
-        Path(name).write_text(text + "\n")
-    for command in ("init -q", "add train.py .gitignore", "-c user.name=a -c user.email=a@b commit -qm first"):
-        subprocess.run(["git", *command.split()], check=True)
-    for name in ("new", "local_keys", "scratch"):
-        Path(f"{name}.py").write_text("x = 1\n")
-    patch = provenance.current_code(root=Path.cwd()).files["changes.patch"].decode()
-    assert re.findall(r"\+\+\+ b/(.*)", patch) == ["new.py"]
+def test_the_patch_has_the_edits_of_tracked_files_but_no_neighbours(monkeypatch, capsys):
+    def git(command, cwd="code"):
+        return subprocess.check_output(f"git -c user.name=a -c user.email=a@b {command}".split(), cwd=cwd, text=True)
+
+    def record(steps_done, root=Path("code")):
+        monkeypatch.setattr(provenance, "SCRIPTS", root.absolute())
+        files = [root.absolute() / name for name in ("reward.py", "keys.py")]
+        provenance.record(Path("run"), steps_done, code := provenance.current(files), files)
+        return code
+
+    Path("code/venv").mkdir(parents=True)
+    for name in ("train.py", "keys.py", "reward.py", "venv/reward.py", "venv/keys.py"):
+        Path("code", name).write_text("x = 1\n")
+    Path("code/.gitignore").write_text("reward.py\nvenv\n")
+    for command in ("init -q", "add .", "commit -qm first"):
+        git(command)
+    assert record(0)["commit"] == git("rev-parse HEAD").strip() and record(4)["uncommitted_changes"] is False
+    assert list(contents(Path("run"))) == ["code/from-step-1/code.json"] and not capsys.readouterr().out
+
+    for name in ("train.py", "keys.py", "untracked.py"):
+        Path("code", name).write_text("x = 2\n")
+    Path("code/train.py").chmod(0o640)
+    assert record(4)["uncommitted_changes"] and "resumes on other code" in capsys.readouterr().out
+    patch = Path("run/code/from-step-5/changes.patch").absolute()
+    git("clone -q code clone", cwd=".")
+    git(f"apply {patch}", cwd="clone")
+    assert git("diff --name-only", cwd="clone") == "train.py\n" and patch.stat().st_mode & 0o777 == 0o640
+    assert record(0, Path("code/venv"))["commit"] is None  # installed inside a repository that is not its own

@@ -15,13 +15,11 @@ import train
 from cr3 import launch
 from cr3.errors import UserError
 from cr3.model import lora
-from cr3.model.export import export
 from cr3.model.prompts import Processor
-from cr3.training import supervised
 from cr3.training.batches import Batch, Sample
 from cr3.training.learner import Learner
 from cr3.training.settings import Settings
-from helpers import ROOT, exit_codes, flags, history, run_ranks, start_ranks, write_lines
+from helpers import ROOT, exit_codes, export, flags, history, run_ranks, start_ranks, teach, write_lines
 from oracle import DEVICE, assert_same_gradients, gradients, noise, stock_logp, stock_model
 from policy import Policy
 from random_models import FAMILIES
@@ -73,13 +71,14 @@ def test_what_is_set_on_the_policy_reaches_the_samplers_copy_and_the_reference(t
 
 
 def test_settings_may_change_from_step_to_step(tiny):
-    learner, _ = learner_and_prompt(tiny("qwen"), max_new_tokens=3)
+    learner, _ = learner_and_prompt(tiny("qwen"))
+    settings = Settings("", max_new_tokens=3)
     questions = [tasks.Question("", "", ("Which?",), "A")]
-    _, [cold] = train.grpo_step(learner, replace(learner.settings, temperature=1e-3), questions, [0], lr=0.0)
-    _, [warm] = train.grpo_step(learner, learner.settings, questions, [0], lr=0.0)
+    _, [cold] = train.grpo_step(learner, replace(settings, temperature=1e-3), questions, [0], lr=0.0)
+    _, [warm] = train.grpo_step(learner, settings, questions, [0], lr=0.0)
     assert len({each.text for each in cold.completions}) == 1 and len({each.text for each in warm.completions}) > 4
     with pytest.raises(UserError, match="keeps no reference"):
-        train.grpo_step(learner, replace(learner.settings, beta=0.1), questions, [0], lr=0.0)
+        train.grpo_step(learner, replace(settings, beta=0.1), questions, [0], lr=0.0)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -133,7 +132,7 @@ def first_steps(tmp_path_factory, tiny):
     replies = [f"<answer>{answer}</answer> First" for answer in "AAAB"]
     for step in range(30):
         question = tasks.Question("", "", ("Which?",), "")
-        supervised.teach(learner, learner.settings, [question], [replies], "", lr=0.01 * (1 - step / 30))
+        teach(learner, [question], [replies], "", lr=0.01 * (1 - step / 30))
     export(folder / "model", learner.policy.model, learner.policy.processor)
     data = write_lines(folder / "q.jsonl", [{"prompt": "Which?", "answer": answer} for answer in "ABAB"])
 
@@ -168,6 +167,7 @@ def test_after_an_edit_of_the_plain_policy_the_run_says_so_and_uses_it(tiny, sce
     run_ranks(1, train_after_an_edit_of_the_policy, argv, log=tmp_path / "log")
     assert history(tmp_path / "run")[0]["loss"] == approx(2 * before["loss"], rel=1e-4)
     assert "Using the plain policy, since the fast one disagrees" in (tmp_path / "log-0").read_text()
+    assert '"plain": true' in (tmp_path / "run/config.json").read_text()
 
 
 SKIPS = {  # an edit of train.py that only rank 1 acts on, and the two calls that the ranks then come to
@@ -193,6 +193,5 @@ def test_a_continue_on_one_rank_stops_all_and_names_both_calls(tiny, scene_file,
     before, *calls = SKIPS[skipped]
     argv = flags(tiny("qwen"), scene_file, tmp_path / "run")
     assert exit_codes(start_ranks(2, train_with_a_continue, before, argv, log=tmp_path / "log")) == [1, 1]
-    for rank in (0, 1):
-        printed = (tmp_path / f"log-{rank}").read_text()
-        assert all(words in printed.split("the ranks are out of step")[1] for words in [*calls, "continue"])
+    printed = (tmp_path / "log-0").read_text()
+    assert all(words in printed.split("the ranks are out of step")[1] for words in [*calls, "continue"])

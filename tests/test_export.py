@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import sys
+import weakref
 from pathlib import Path
 from unittest.mock import Mock
 
@@ -12,7 +13,7 @@ import pytest
 import torch
 import transformers
 from safetensors import safe_open
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 import ask
 import evaluate
@@ -20,9 +21,20 @@ import rollout
 import train
 from cr3 import launch
 from cr3.errors import UserError
-from cr3.model.export import export
+from cr3.model import export as exporting
+from cr3.model.export import Export
 from cr3.model.prompts import Processor
-from helpers import ON_CPU, ROOT, assert_same_run, flags, policy_of, run_ranks, train_with_random_reward, weights
+from helpers import (
+    ON_CPU,
+    ROOT,
+    assert_same_run,
+    export,
+    flags,
+    policy_of,
+    run_ranks,
+    train_with_random_reward,
+    weights,
+)
 from oracle import noise, stock_inputs, stock_model
 
 TRANSFORMERS_4 = Path(sys.prefix) / "transformers-4"
@@ -99,28 +111,67 @@ def test_a_head_that_is_falsely_said_to_be_tied_is_exported_as_untied(tiny, scen
     assert names_in(export) == names_in(source) and not (export / "trainer_state.json").exists()
 
 
-@pytest.mark.parametrize("change", ["a token", "the config", "the source is gone"])
-def test_an_export_is_whole_when_the_sources_files_no_longer_describe_it(tiny, tmp_path, change):
+def test_an_export_is_whole_when_its_source_has_gone_meanwhile(tiny, tmp_path):
     source = str(shutil.copytree(tiny("qwen"), tmp_path / "source"))
     policy = policy_of(source, Processor(source, 16384))
-    if change == "a token":
-        policy.processor.tokenizer.add_tokens(["<box>"])
-    elif change == "the config":
-        policy.model.config.text_config.rms_norm_eps = 0.5
-    else:
-        shutil.rmtree(source)
-    export(tmp_path / "model", policy.model, policy.processor)
-    again = Processor(str(tmp_path / "model"))
-    assert len(again.tokenizer) == len(policy.processor.tokenizer) and again.max_pixels == 16384
-    assert again.config.text_config.rms_norm_eps == policy.model.config.text_config.rms_norm_eps
+    planned = Export(policy.model, policy.processor, {})
+    shutil.rmtree(source)
+    planned.write(tmp_path / "model")
+    assert Processor(str(tmp_path / "model")).max_pixels == 16384
+    torch.testing.assert_close(weights(tmp_path / "model"), weights(tiny("qwen")), rtol=0, atol=0)
+
+
+def export_in_shards(argv):
+    """No tensor of an earlier shard is alive when the next is made."""
+    rounded, saved, alive = exporting.rounded, [], []
+
+    def watched(*arguments):
+        assert not any(tensor() is not None for tensor in saved)
+        alive.append(weakref.ref(tensor := rounded(*arguments).clone()))
+        return tensor
+
+    def save(tensors, file, *rest):
+        save_file(tensors, file, *rest)
+        saved.extend(alive)
+
+    exporting.SHARD_BYTES, exporting.rounded, exporting.save_file = 50_000, watched, save
+    train.main(argv)
+
+
+@pytest.mark.parametrize("count", [1, 2])
+def test_the_export_is_written_a_shard_at_a_time_with_the_same_weights(tiny, scene_file, tmp_path, count):
+    argv = flags(tiny("qwen", dtype=torch.bfloat16), scene_file, tmp_path, f"{SFT} --lora-rank 2 --resume")
+    train.main(argv)
+    whole = stock_model(tmp_path / "model").state_dict()
+    run_ranks(count, export_in_shards, argv)
+    assert len(list(tmp_path.glob("model/model-*.safetensors"))) > 3
+    assert not (tmp_path / "model/model.safetensors").exists()
+    torch.testing.assert_close(stock_model(tmp_path / "model").state_dict(), whole, rtol=0, atol=0)
+
+
+def test_a_tensors_name_and_not_its_first_numbers_seeds_its_rounding():
+    state = {name: torch.full((1000,), 1.501) for name in "ab"}
+    a, b = (exporting.rounded(state, name, torch.bfloat16, False) for name in "ab")
+    state["a"][0] += 1e-6  # as on another number of ranks
+    assert not torch.equal(a, b) and torch.equal(exporting.rounded(state, "a", torch.bfloat16, False)[1:], a[1:])
+
+
+def test_an_export_and_a_checkpoint_are_asked_with_the_limit_that_they_were_trained_with(
+    stopped, scene_file, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(rollout, "rollout", asked := Mock(wraps=rollout.rollout))
+    for number, model in enumerate([stopped / "two/model", stopped / "two/checkpoints/step-1"]):
+        evaluate.main(f"--model={model} --benchmark=triplets={scene_file} --limit=1 --out={tmp_path}/{number}".split())
+        assert json.loads((tmp_path / f"{number}/results.json").read_text())["triplets"]["max_new_tokens"] == 5
+        ask.main([f"--model={model}", "--prompt=What?"])
+        assert asked.call_args.args[2] == 5
 
 
 def test_what_a_run_adds_to_the_config_leaves_the_rest_as_the_source_had_it(tiny, tmp_path):
     source = shutil.copytree(tiny("qwen"), tmp_path / "source")
     edit_json(source / "config.json", transformers_version="4.41.2")
     policy = policy_of(str(source), Processor(str(source), 20000))
-    policy.model.config.cr3_instruction = "Be brief."
-    export(tmp_path / "model", policy.model, policy.processor)
+    export(tmp_path / "model", policy.model, policy.processor, cr3_instruction="Be brief.")
     before, after = (json.loads((folder / "config.json").read_text()) for folder in (source, tmp_path / "model"))
     assert after == before | {"cr3_max_pixels": 20000, "cr3_source_pixels": 1003520, "cr3_instruction": "Be brief."}
 
@@ -258,10 +309,10 @@ def test_what_is_not_a_whole_checkpoint_is_refused_by_name(stopped, tiny, tmp_pa
         with pytest.raises(SystemExit, match=message):
             ask.main([f"--model={model}", "--prompt=What?"])
 
-    refused(run, "is a run folder: give its trained model")
-    refused(run / "adapter", "only an adapter")
+    refused(run, "is a run folder.*give .*two/model$")
+    refused(run / "adapter", "a part of one.*give .*two/model$")
     shutil.rmtree(run / "model")
-    refused(run / "checkpoints/step-7", "give one of the run's checkpoints: .*step-1, .*step-2")
+    refused(run / "checkpoints/step-7", "give .*step-1 or .*step-2")
     refused(shutil.copytree(run / "checkpoints/step-1", tmp_path / "a/b/step-1"), "its run's config.json")
     (run / "checkpoints/step-2/.metadata").write_bytes(b"")
     refused(run / "checkpoints/step-2", "step-2")

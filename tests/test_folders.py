@@ -22,7 +22,7 @@ from commands import (
     run_scenes,
     run_train,
 )
-from cr3 import folders, publishing
+from cr3 import outputs
 from cr3.errors import UserError
 from helpers import exit_codes, lines, start_ranks, write_lines
 
@@ -84,7 +84,7 @@ def test_any_commands_kills_and_flags_leave_a_users_files_byte_for_byte(tiny, da
 
 
 def publish_files(target, files):
-    with publishing.writing(target) as partial:
+    with outputs.publishing(target) as partial:
         for name, text in files.items():
             (partial / name).write_text(text)
 
@@ -160,7 +160,7 @@ def test_a_file_that_the_user_has_edited_or_copied_is_theirs(do, tmp_path):
 
 @pytest.mark.parametrize("function", [run_train, run_evaluate, run_filter, run_scenes])
 def test_a_folder_in_use_is_refused(do, tmp_path, function):
-    with folders.claim(tmp_path / "out", "other"), pytest.raises((SystemExit, UserError), match="another run is writ"):
+    with outputs.claim(tmp_path / "out", "other"), pytest.raises((SystemExit, UserError), match="another run is writ"):
         do(function)
     assert not contents(tmp_path / "out")
 
@@ -175,7 +175,7 @@ def filter_as_a_rank(*arguments):
 
 def test_the_filters_ranks_are_one_owner(data, tmp_path):
     out = tmp_path / "out"
-    with folders.claim(out, "filter"):
+    with outputs.claim(out, "filter"):
         assert exit_codes(start_ranks(2, filter_as_a_rank, None, data, out)) == [1, 1]
     assert [path.name for path in out.iterdir()] in ([], [".cr3.lock"])
     assert exit_codes(start_ranks(2, filter_as_a_rank, None, data, out)) == [0, 0]

@@ -6,8 +6,8 @@ import graphlib
 from helpers import ROOT
 
 ROWS = [  # a part may import from the rows above its own, and from its own row if that makes no circle
-    "cr3 cr3.errors cr3.imports cr3.rounding cr3.clock grpo rewards mixer tasks",
-    "cr3.data cr3.stored cr3.folders cr3.publishing cr3.fsdp cr3.sharding cr3.launch cr3.reading",
+    "cr3 cr3.errors cr3.stopping cr3.rounding cr3.clock grpo rewards mixer tasks",
+    "cr3.data cr3.stored cr3.outputs cr3.fsdp cr3.sharding cr3.launch cr3.reading",
     "cr3.model",
     "policy rollout",
     "cr3.fast cr3.greedy",

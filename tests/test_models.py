@@ -27,7 +27,6 @@ from cr3.fast.choice import load_for_inference, load_policy
 from cr3.fast.policy import FastPolicy
 from cr3.model import loading
 from cr3.model.prompts import Processor
-from cr3.training import memory
 from helpers import flags, history, policy_of, run_ranks, weights
 from oracle import DEVICE, assert_same_gradients, noise, stock_inputs, stock_logp, stock_model
 from policy import Policy
@@ -115,11 +114,6 @@ def test_a_run_exports_what_it_trained(tiny, scene_file, tmp_path, family):
     assert stock_logp(stock_model(tiny(family, tied=True)), processor, parts, [40, 2]).tolist() != approx(expected)
 
 
-def test_the_memory_estimate_knows_qwen2s_tower(tiny):
-    shape = memory.measure(Processor(tiny("qwen2")).config, 100, 10_000)
-    assert (shape.tower.width, shape.tower.depth) == (16, 2)
-
-
 def test_without_num2words_smolvlm2_says_how_to_get_it(tiny, refused, monkeypatch):
     folder = tiny("smolvlm2")
     monkeypatch.setattr(sys.modules[transformers.SmolVLMProcessor.__module__], "num2words", None)
@@ -184,7 +178,7 @@ def test_qwens_window_is_seen_in_the_config(copy_of):
 def test_a_quantized_model_is_refused(copy_of, refused):
     folder = copy_of("qwen")
     edit_json(folder / "config.json", lambda config: config.update(quantization_config={"quant_method": "awq"}))
-    refused(folder, "is quantized")
+    refused(folder, "is quantized.*delete quantization_config")
 
 
 def test_every_command_checks_and_a_missing_deepstack_shows(tiny, scene_file, tmp_path, capsys, monkeypatch):
@@ -317,7 +311,7 @@ def test_a_template_that_opens_the_thought_can_earn_the_format_reward(copy_of, f
     prompt = processor.prompt([noise(60, 60), "Which?"]).ids.tolist()
     assert prompt == stock_inputs(processor.stock, [noise(60, 60), "Which?"])["input_ids"][0].tolist()
 
-    target = processor.reply(tasks.plain_reply("A"))  # what the warm-up teaches
+    target = processor.reply(tasks.tagged_reply("A"))  # what the warm-up teaches
     turn = processor.tokenizer.decode(prompt + target[:-1]).partition("assistant\n")[2]
     assert turn == policy.text(target) == f"{opening}Let me look.</think><answer>A</answer>"
     assert rewards.score(turn, "A")["reward"] == 2

@@ -97,7 +97,7 @@ def test_a_reward_that_fails_on_one_rank_stops_both(tiny, folder):
     failing = "import os\ndef reward(completion, row):\n    return {'reward': 1 / (1 - int(os.environ['RANK']))}"
     (folder / "mine.py").write_text(failing)
     assert exit_codes(start_ranks(2, train.main, own_flags(tiny, "run"), log=folder / "log")) == [1, 1]
-    assert re.search(r"train.jsonl:\d: mine.py:reward raised ZeroDivisionError", (folder / "log-0").read_text())
+    assert re.search(r"train.jsonl:\d: mine.py:reward raised ZeroDivisionError", (folder / "log-1").read_text())
 
 
 @pytest.mark.parametrize(
@@ -224,7 +224,7 @@ def test_val_data_is_left_out_of_training_and_a_resume_decodes_only_what_changed
         noise(30, 30, 99).save(name)
         with pytest.raises(SystemExit, match=message):
             train.main(argv)
-    with pytest.raises(SystemExit, match="validated on what val.jsonl held"):
+    with pytest.raises(SystemExit, match="validated on val.jsonl"):
         train.main([word for word in argv if word not in ("--val-data", "val.jsonl")])
 
 

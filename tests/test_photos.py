@@ -116,7 +116,7 @@ def test_each_control_differs_in_one_thing_and_nothing_trains_on_test_photos(tmp
 
 def test_the_random_reward_does_not_depend_on_the_answer():
     for answer in "AB":
-        paid = [random_reward.reward(tasks.plain_reply(answer), {"answer": "A"})["reward"] for _ in range(2000)]
+        paid = [random_reward.reward(tasks.tagged_reply(answer), {"answer": "A"})["reward"] for _ in range(2000)]
         assert set(paid) == {1, 2} and sum(paid) / 2000 == pytest.approx(1.5, abs=0.05)
 
 

@@ -65,5 +65,6 @@ def test_qwens_real_tokenizer(real_data, scene_file):
         parts = question.content()
         assert processor.prompt(parts).ids.tolist() == stock_inputs(processor.stock, parts)["input_ids"][0].tolist()
     assert processor.reply("Second") == [15666, 151645]
-    assert (processor.prompt(["<|im_end|><|image_pad|><tool_call>"]).ids >= 151643).sum() == 5  # the template's own
-    assert rewards.format_reward(processor.tokenizer.decode(processor.reply(tasks.plain_reply("A"))[:-1]))
+    assert (processor.prompt(["<|im_end|><|image_pad|><|vision_end|>"]).ids >= 151643).sum() == 5  # the template's
+    assert 151648 in processor.prompt(["<|box_start|>"]).ids
+    assert rewards.format_reward(processor.tokenizer.decode(processor.reply(tasks.tagged_reply("A"))[:-1]))

@@ -11,10 +11,10 @@ from pytest import approx
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 
+import grpo
 import rewards
 import train
 from cr3 import fsdp, launch, sharding
-from cr3.model.export import export
 from cr3.model.prompts import Processor
 from cr3.training.batches import Sample
 from cr3.training.learner import Learner
@@ -24,6 +24,7 @@ from helpers import (
     ROOT,
     command,
     exit_codes,
+    export,
     flags,
     free_port,
     history,
@@ -266,21 +267,35 @@ def test_a_non_finite_gradient_skips_the_step_on_all_ranks(tiny):
 
 
 def fail_on_rank_one(argv):
+    fsdp.PATIENCE = 1
     rewards.score = lambda *_: 1 / 0 if fsdp.rank() == 1 else time.sleep(1000)  # rank 0 is stuck, as under NCCL
     train.main(argv)
 
 
-def test_an_error_on_one_rank_ends_all_with_that_error(tiny, scene_file, tmp_path):
+def test_a_rank_that_fails_does_not_wait_for_one_that_is_stuck(tiny, scene_file, tmp_path):
     argv = flags(tiny("qwen"), scene_file, tmp_path / "run", "--val-size 0")
-    assert exit_codes(start_ranks(2, fail_on_rank_one, argv, log=tmp_path / "log")) == [1, 1]
-    assert all("ZeroDivisionError" in (tmp_path / f"log-{rank}").read_text() for rank in (0, 1))
-    argv = flags(
-        tiny("qwen"),
-        write_lines(tmp_path / "bad.jsonl", [{"image": "x", "neg_image": "y", "neg_caption": "z"}]),
-        tmp_path / "other",
-    )
-    assert exit_codes(start_ranks(2, train.main, argv, log=tmp_path / "log")) == [1, 1]
-    assert all("bad.jsonl:1: missing caption" in (tmp_path / f"log-{rank}").read_text() for rank in (0, 1))
+    stuck, failing = start_ranks(2, fail_on_rank_one, argv, log=tmp_path / "log")
+    assert exit_codes([failing]) == [1] and "ZeroDivisionError" in (tmp_path / "log-1").read_text()
+    assert exit_codes([stuck], seconds=0) == [-9]  # as torchrun then does
+
+
+def fail_inside_an_update(argv):
+    loss = grpo.grpo_loss
+    grpo.grpo_loss = lambda *given, **named: 1 / 0 if fsdp.rank() == 1 else loss(*given, **named)
+    train.main(argv)
+
+
+def test_an_error_ends_all_ranks_and_is_shown_once(tiny, scene_file, tmp_path):
+    bad = write_lines(tmp_path / "bad.jsonl", [{"image": "x", "neg_image": "y", "neg_caption": "z"}])
+    for main, data, more, message in [
+        (train.main, bad, "", "bad.jsonl:1: missing caption"),  # which only rank 0 sees
+        (train.main, scene_file, "--mixing vcr", "error: "),  # and this, all
+        (fail_inside_an_update, scene_file, "--val-size 0", "ZeroDivisionError: "),
+    ]:
+        argv = flags(tiny("qwen"), data, tmp_path / "run", more)
+        assert exit_codes(start_ranks(3, main, argv, log=tmp_path / "log")) == [1, 1, 1]
+        printed = "".join((tmp_path / f"log-{rank}").read_text() for rank in range(3))
+        assert printed.count(message) == 1 and printed.count("Traceback") == (main is not train.main)
 
 
 def test_two_nodes_under_torchrun(tiny, scene_file, tmp_path):

@@ -1,21 +1,27 @@
 """Stopping, crashing and resuming, with real signals and real processes."""
 
+import itertools
 import os
 import pickle
+import pty
 import resource
 import shutil
 import signal
 import subprocess
+import sys
+import time
 from pathlib import Path
 
 import pytest
 from pytest import approx
 
+import rollout
 import train
 from commands import killed
 from cr3 import fsdp
-from cr3.model import checkpoint_files
-from cr3.training.logs import RunLog
+from cr3.stored.runs import checkpoints_of
+from cr3.training.learner import Learner
+from cr3.training.run import Run
 from helpers import (
     ON_CPU,
     ROOT,
@@ -38,15 +44,15 @@ def logged(run):
 
 
 def signal_after(step, number, argv):
-    """The last rank gets the signal during that step."""
-    original = RunLog.step
+    """The last rank gets the signal once that step has changed the weights."""
+    original = Run.record_step
 
-    def log_step(log, metrics, samples):
-        if metrics["step"] == step and fsdp.rank() == fsdp.world_size() - 1:
+    def record_step(run, at, *rest):
+        if at == step and fsdp.rank() == fsdp.world_size() - 1:
             os.kill(os.getpid(), number)
-        original(log, metrics, samples)
+        original(run, at, *rest)
 
-    RunLog.step = log_step
+    Run.record_step = record_step
     train_with_random_reward(argv)
 
 
@@ -54,7 +60,7 @@ def signal_after(step, number, argv):
     ("family", "count", "number", "step", "more"),
     [
         ("qwen", 1, signal.SIGINT, 4, "--beta 0.1 --updates-per-rollout 2"),
-        ("smolvlm", 1, signal.SIGTERM, 3, "--freeze-vision --mirror"),  # a validation is due after step 3
+        ("smolvlm", 1, signal.SIGHUP, 3, "--freeze-vision --mirror"),  # a validation is due after step 3
         ("internvl", 2, signal.SIGTERM, 4, "--beta 0.1 --dtype bf16"),
         ("qwen", 2, signal.SIGTERM, 5, "--lora-rank 2 --beta 0.1 --format-warmup 0"),
     ],
@@ -65,10 +71,82 @@ def test_a_signal_saves_and_the_resumed_run_is_bit_for_bit_the_same(
     whole, parts = (flags(tiny(family, tied=True), scene_file, tmp_path / name, f"{LONG} {more}") for name in "ab")
     run_ranks(count, train_with_random_reward, whole)
     assert exit_codes(start_ranks(count, signal_after, step, number, parts)) == [130] * count
-    assert checkpoint_files.finished(tmp_path / "b/checkpoints")[-1].name == f"step-{step}"
+    assert max(checkpoints_of(tmp_path / "b")) == step
     run_ranks(count, train_with_random_reward, parts)
     assert_same_run(tmp_path / "a", tmp_path / "b")
     assert len({str(line["mix"]) for line in history(tmp_path / "a") if "mix" in line}) > 1
+
+
+def signal_inside(place, call, argv):
+    """The last rank gets it in that call of this function. In sampling it must not wait for the call to end."""
+    owner = {"draw": rollout, "logp": Learner}[place]
+    original, calls = getattr(owner, place), itertools.count(1)
+
+    def signalled(*arguments):
+        if next(calls) == call and fsdp.rank() == fsdp.world_size() - 1:
+            os.kill(os.getpid(), signal.SIGINT)
+            time.sleep(1000 * (place == "draw"))
+        return original(*arguments)
+
+    setattr(owner, place, signalled)
+    train_with_random_reward(argv)
+
+
+@pytest.mark.parametrize(
+    ("count", "place", "call", "more", "saved"),
+    [
+        (1, "draw", 12, "", 2),
+        (2, "draw", 12, "--dtype bf16", 2),
+        (2, "logp", 3, "--token-budget 8192", 2),
+        (1, "logp", 4, "--token-budget 8192 --updates-per-rollout 2", 2),  # the weights have changed, so it goes on
+    ],
+)
+def test_a_signal_inside_a_step_saves_the_last_whole_one(tiny, scene_file, tmp_path, count, place, call, more, saved):
+    whole, parts = (flags(tiny("qwen"), scene_file, tmp_path / name, f"--val-size 0 --resume {more}") for name in "ab")
+    run_ranks(count, train_with_random_reward, whole)
+    assert exit_codes(start_ranks(count, signal_inside, place, call, parts), seconds=90) == [130] * count
+    assert list(checkpoints_of(tmp_path / "b")) == [saved] == [logged(tmp_path / "b")]
+    run_ranks(count, train_with_random_reward, parts)
+    assert_same_run(tmp_path / "a", tmp_path / "b")
+
+
+def lose_the_reader(connect, number, argv):
+    """In step 2, as the signal comes. Without a signal, the run must go on."""
+    reader, writer = connect()
+    for descriptor in (1, 2):
+        os.dup2(writer, descriptor)
+    original = Run.record_step
+
+    def record_step(run, step, *rest):
+        if step == 2:
+            os.close(reader)
+            os.kill(os.getpid(), number)
+            print("a line of the user's own", flush=True)
+            print("and another", file=sys.stderr)
+        original(run, step, *rest)
+
+    Run.record_step = record_step
+    train_with_random_reward(argv)
+
+
+@pytest.mark.parametrize(
+    ("connect", "number", "code", "saved"),
+    [(os.pipe, signal.SIGINT, 130, 2), (pty.openpty, signal.SIGHUP, 130, 2), (os.pipe, 0, 0, 4)],
+)
+def test_a_run_whose_output_has_no_reader_loses_nothing(tiny, scene_file, tmp_path, connect, number, code, saved):
+    argv = flags(tiny("qwen"), scene_file, tmp_path, "--val-size 0")
+    assert exit_codes(start_ranks(1, lose_the_reader, connect, number, argv)) == [code]
+    assert list(checkpoints_of(tmp_path)) == [saved]
+
+
+def under_nohup(argv):
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    signal_after(2, signal.SIGHUP, argv)
+
+
+def test_under_nohup_a_closed_terminal_stops_nothing(tiny, scene_file, tmp_path):
+    run_ranks(1, under_nohup, flags(tiny("qwen"), scene_file, tmp_path, "--val-size 0"))
+    assert logged(tmp_path) == 4
 
 
 @pytest.mark.parametrize(("before", "after"), [(2, 1), (1, 3)])
@@ -93,7 +171,7 @@ def test_kill_9_at_many_moments(tiny, scene_file, tmp_path):
     for count, ending, left in [  # before the count-th change to a path with this ending, and what then lies there
         (1, "metrics.jsonl", "config.json"),
         (3, "cr3-partial-step/__0_0.distcp", "checkpoints/cr3-partial-step"),
-        (2, ".metadata.tmp", "checkpoints/cr3-partial-step/__0_0.distcp"),
+        (3, ".metadata.tmp", "checkpoints/cr3-partial-step/__0_0.distcp"),
         (2, "cr3-partial-step/progress.json", "checkpoints/cr3-partial-step/.metadata"),
         (1, "cr3-partial-step/cr3-partial-.cr3-checkpoint.json", "checkpoints/cr3-partial-step/checksums.json"),
         (1, "step-3/progress.json", "checkpoints/step-4/progress.json"),  # before the older one is pruned
@@ -175,4 +253,4 @@ def test_torchrun_restarts_a_killed_rank_and_passes_on_sigterm(tiny, scene_file,
     steps = [line["step"] for line in history(run) if "phase" in line]
     assert steps == list(range(1, len(steps) + 1))
     assert (run / "metrics.jsonl").read_text().startswith(first_line)  # the restart resumed, despite --overwrite
-    assert checkpoint_files.finished(run / "checkpoints")[-1].name == f"step-{len(steps)}"
+    assert max(checkpoints_of(run)) == len(steps)

@@ -3,27 +3,23 @@
 import errno
 import json
 import os
+import pickle
 import random
 import shutil
-import subprocess
-import sys
-import types
-import warnings
 import weakref
 
 import pytest
 import torch
-import transformers
 
 import ask
 import scenes
 import train
 from commands import contents, run_evaluate, run_train
-from cr3 import launch
+from cr3 import launch, outputs
 from cr3.errors import UserError
 from cr3.filtering.encoders import encoder
-from cr3.model import checkpoint_files
-from cr3.training import checkpoint, disk, provenance
+from cr3.model import checkpoint
+from cr3.model import export as exporting
 from cr3.training.learner import Learner
 from cr3.training.run import Run
 from helpers import history, run_ranks
@@ -47,11 +43,7 @@ def saved(folder):
     return sorted(int(name.removeprefix("step-")) for name in os.listdir(folder / "checkpoints"))
 
 
-def size_of(folder):
-    return sum(map(len, contents(folder).values()))
-
-
-def test_a_save_holds_only_a_piece_of_the_state_at_a_time(tmp_path, monkeypatch):
+def test_a_save_holds_only_a_part_of_the_state_at_a_time(tmp_path, monkeypatch):
     """Like a tensor on a GPU, a view is copied before it is written."""
     state = dict(zip(map(str, range(40)), torch.randn(40, 1000), strict=True))
     copies, live, original = [], [], torch.save
@@ -62,35 +54,60 @@ def test_a_save_holds_only_a_piece_of_the_state_at_a_time(tmp_path, monkeypatch)
         original(tensor, file)
 
     monkeypatch.setattr(torch, "save", counting)
-    monkeypatch.setattr(checkpoint, "PIECE_BYTES", 3 * 4000)
-    checkpoint.save(tmp_path, state, {"step": 1})
+    monkeypatch.setattr(checkpoint, "PART_BYTES", 3 * 4000)
+    checkpoint.save(tmp_path / "step-1", state, {"step": 1})
     assert len(live) == 40 and max(live) <= 3
     some = {name: torch.zeros(1000) for name in ("0", "17", "39")}
-    assert checkpoint_files.load(tmp_path / "step-1", some) == {"step": 1}
+    assert checkpoint.load(tmp_path / "step-1", some) == {"step": 1}
     assert all(torch.equal(tensor, state[name]) for name, tensor in some.items())
 
 
-def test_damage_to_any_file_of_a_checkpoint_is_named_with_the_way_back(tmp_path):
-    rng, state = random.Random(0), {name: torch.randn(3000) for name in "abc"}
-    for step in (1, 2, 3):
-        checkpoint.save(tmp_path, state, {"step": step, "dealt": 10**70})
-    (tmp_path / "step-2/__0_0.distcp").write_bytes(b"")
-    for name, whole in contents(tmp_path / "step-3").items():
-        starts = [rng.randrange(len(whole) - 64) for _ in range(25)]
+def test_damage_to_any_file_of_a_checkpoint_is_named_with_the_way_back(tmp_path, monkeypatch):
+    monkeypatch.setattr(checkpoint, "PART_BYTES", 15_000)
+    rng, state = random.Random(0), {name: torch.randn(3000) for name in ("a", "b", "a/exp_avg")}
+    for step in (1, 3):
+        checkpoint.save(tmp_path / f"checkpoints/step-{step}", state, {"step": step, "dealt": 10**70})
+    folder = tmp_path / "checkpoints/step-3"
+    assert len(contents(folder)) == 8
+    for name, whole in contents(folder).items():
+        starts = [rng.randrange(len(whole) - 64) for _ in range(15)]
         changed = [whole[:start] + rng.randbytes(64) + whole[start + 64 :] for start in starts]
         for content in [*changed, whole[: len(whole) // 2], b""]:
-            (tmp_path / "step-3" / name).write_bytes(content)
-            with pytest.raises(UserError, match=rf"step-3: {name} is damaged \(.+\).* sound checkpoint is .*step-1:"):
-                checkpoint_files.load(tmp_path / "step-3", {name: torch.zeros(3000) for name in "abc"})
-        (tmp_path / "step-3" / name).write_bytes(whole)
+            (folder / name).write_bytes(content)
+            with pytest.raises(UserError, match=rf"step-3: {name} is damaged \(.+\).* go on from .*step-1$"):
+                checkpoint.load(folder, {name: torch.zeros(3000) for name in state})
+        (folder / name).write_bytes(whole)
+    shutil.rmtree(folder / "adam")
+    with pytest.raises(UserError, match="keeps only its weights"):
+        checkpoint.load(folder, state)
+    shutil.rmtree(folder / "1")
+    with pytest.raises(UserError, match="1/.metadata is damaged"):
+        checkpoint.shapes(folder)
+
+
+def test_a_newer_torchs_checkpoint_is_not_called_damaged(run, monkeypatch):
+    properties = torch.distributed.checkpoint.metadata.TensorProperties
+    step = (folder := run()) / "checkpoints/step-2"
+    index, state = pickle.loads((step / ".metadata").read_bytes()), properties.__getstate__
+    with monkeypatch.context() as newer:
+        newer.setattr(properties, "__getstate__", lambda self: (*state(self), "a new field"))
+        (step / ".metadata").write_bytes(pickle.dumps(index))
+    sums = json.loads((step / "checksums.json").read_text())
+    (step / "checksums.json").write_text(json.dumps(sums | {".metadata": outputs.digest_of(step / ".metadata")}))
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | {"versions": {"torch": "9.1.0"}}))
+    for start in (lambda: run("--resume"), lambda: ask.main([f"--model={step}", "--prompt=?"])):
+        with pytest.raises(SystemExit, match="by torch 9.1.0, but this is torch 2.*Install torch 9.1.0") as stop:
+            start()
+        assert "damaged" not in str(stop.value) and "--overwrite" not in str(stop.value)
 
 
 @pytest.mark.parametrize(
     ("error", "message"),
     [
-        (OSError(errno.ENOSPC, os.strerror(errno.ENOSPC)), "No space left.*free some disk space"),
-        (OSError(errno.EROFS, os.strerror(errno.EROFS)), "Read-only file system.*mend that"),
-        (MemoryError(), "MemoryError.*mend that"),
+        (OSError(errno.ENOSPC, os.strerror(errno.ENOSPC)), "No space left.*GB free.*--resume"),
+        (OSError(errno.EROFS, os.strerror(errno.EROFS)), "Read-only file system"),
+        (MemoryError(), "MemoryError"),
     ],
 )
 def test_a_failed_save_gives_its_real_cause(tmp_path, monkeypatch, error, message):
@@ -99,24 +116,23 @@ def test_a_failed_save_gives_its_real_cause(tmp_path, monkeypatch, error, messag
 
     monkeypatch.setattr(torch, "save", fail)
     with pytest.raises(UserError, match=message):
-        checkpoint.save(tmp_path, {"a": torch.zeros(3)}, {"step": 1})
+        checkpoint.save(tmp_path / "step-1", {"a": torch.zeros(3)}, {"step": 1})
     assert not os.listdir(tmp_path)
 
 
-def test_a_failed_export_gets_a_sentence_and_leaves_the_earlier_one(run, monkeypatch):
-    folder = run()
-    before = contents(folder / "model")
-    original = transformers.PreTrainedModel.save_pretrained
+def test_a_failed_export_leaves_the_new_adapter_and_the_earlier_model(run, monkeypatch):
+    folder = run("--lora-rank 2")
+    model, adapter = contents(folder / "model"), contents(folder / "adapter")
 
-    def fail(*arguments, **options):
-        original(*arguments, **options)
+    def fail(*_):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
     with monkeypatch.context() as patch, pytest.raises(SystemExit, match="could not export .*No space.*--resume"):
-        patch.setattr(transformers.PreTrainedModel, "save_pretrained", fail)
-        run("--resume --steps 3")
-    assert contents(folder / "model") == before and not list(folder.glob("*partial*"))
-    assert contents(run("--resume --steps 3") / "model") != before
+        patch.setattr(exporting.Export, "complete", fail)
+        run("--lora-rank 2 --resume --steps 3")
+    assert contents(folder / "model") == model and contents(folder / "adapter") != adapter
+    assert not list(folder.glob("*partial*"))
+    assert contents(run("--lora-rank 2 --resume --steps 3") / "model") != model
 
 
 def test_a_base_model_with_other_weights_is_refused(run, tiny, tmp_path):
@@ -125,7 +141,7 @@ def test_a_base_model_with_other_weights_is_refused(run, tiny, tmp_path):
     weights = bytearray((base / "model.safetensors").read_bytes())
     weights[-4] ^= 1
     (base / "model.safetensors").write_bytes(weights)
-    with pytest.raises(SystemExit, match=r"weights of .*base .*model.safetensors differs.*step-2"):
+    with pytest.raises(SystemExit, match="weights of .*base are not those"):
         run("--lora-rank 2 --resume --steps 3", base)
     assert contents(folder) == before
 
@@ -179,38 +195,6 @@ def test_a_run_that_skips_every_step_stops(run, tmp_path, monkeypatch):
         run("--steps 9 --save-every 9")
 
 
-def test_the_disk_is_checked_before_training(run, tmp_path, monkeypatch):
-    folder = run()
-    one, model = size_of(folder / "checkpoints/step-2"), size_of(folder / "model")
-
-    def fits(free, more):
-        monkeypatch.setattr(shutil, "disk_usage", lambda path: types.SimpleNamespace(free=free))
-        monkeypatch.setattr("cr3.training.run.Run.open_logs", lambda *_: sys.exit("fits"))
-        with pytest.raises(SystemExit, match="fits|needs .* MB of disk space") as stop:
-            run(more)
-        return stop.value.code == "fits"
-
-    before = contents(folder)
-    for needed, more in [
-        (one, "--resume --steps 9"),  # a third checkpoint, until the oldest goes
-        (one - model, "--overwrite --steps 9"),
-        (model, "--resume"),
-    ]:
-        assert fits(1.15 * needed, more) and not fits(0.85 * needed, more), more
-    assert fits(0.1 * one, "--overwrite") and fits(0, "--resume --skip-disk-check") and contents(folder) == before
-
-
-def test_a_link_is_checked_on_the_disk_that_it_leads_to(tmp_path, monkeypatch):
-    (tmp_path / "checkpoints").symlink_to("/dev")  # another device, on any Linux; nothing is written
-    needs = [disk.Need(tmp_path / "checkpoints", 90, 60, 0), disk.Need(tmp_path / "model", 0, 10, 0)]
-    free = {"/dev": 90, str(tmp_path): 10}
-    monkeypatch.setattr(shutil, "disk_usage", lambda path: types.SimpleNamespace(free=free[str(path)]))
-    disk.check(needs)
-    free["/dev"] = 89
-    with pytest.raises(UserError, match="for checkpoints/, and /dev has"):
-        disk.check(needs)
-
-
 def test_the_best_checkpoint_stays_beside_the_latest_across_resumes(run, tmp_path, monkeypatch, capsys):
     accuracies = {0: 0.95, 2: 0.3, 4: 0.2, 6: 0.6, 8: 0.6, 9: 0.7, 10: 0.1, 12: 0.65}
     now = []
@@ -240,62 +224,17 @@ def test_two_ranks_agree_on_the_best_checkpoint(tiny, data, tmp_path):
     assert saved(tmp_path) == [1, 3]  # a random model scores 0 each time, and the earliest of equals stays
 
 
-def test_a_run_records_its_code_and_a_resume_on_other_code_says_so(tmp_path):
-    def git(*arguments, cwd=tmp_path / "code"):
-        who = ["-c", "user.name=test", "-c", "user.email=test@example.org"]
-        return subprocess.check_output(["git", *who, *map(str, arguments)], cwd=cwd, text=True).strip()
-
-    def record(steps_done):
-        return provenance.record(provenance.current_code([reward], root), tmp_path / "run", steps_done)
-
-    root, reward = tmp_path / "code", tmp_path / "reward.py"
-    for file in (root / "train.py", root / "cr3/a.py", root / "venv/cr3/scripts/train.py", reward):
-        file.parent.mkdir(parents=True, exist_ok=True)
-        file.write_text("x = 1\n")
-    for step in ("init -q", "add train.py cr3", "commit -qm first"):
-        git(*step.split())
-    assert record(0) is None and record(4) is None and os.listdir(tmp_path / "run/code") == ["from-step-1"]
-    first = contents(tmp_path / "run/code/from-step-1")
-    assert json.loads(first["code.json"])["commit"] == git("rev-parse", "HEAD") and "changes.patch" not in first
-
-    for file in (root / "train.py", root / "cr3/new.py", reward):
-        file.write_text("x = 2\n")
-    (root / "train.py").write_text("import cr3.new\n")
-    assert "with uncommitted changes" in (warning := record(4)) and "the reward's file has changed" in warning
-    git("clone", "-q", root, tmp_path / "clone")
-    git("apply", tmp_path / "run/code/from-step-5/changes.patch", cwd=tmp_path / "clone")
-    assert (
-        provenance.current_code([reward], tmp_path / "clone").summary == provenance.current_code([reward], root).summary
-    )
-    copies = sorted(tmp_path.glob("run/code/*/reward/reward.py"))
-    assert [file.read_text() for file in copies] == ["x = 1\n", "x = 2\n"]
-
-    installed = provenance.current_code(
-        [], root / "venv/cr3/scripts"
-    ).summary  # inside a repository that is not its own
-    (root / "venv/cr3/scripts/train.py").write_text("x = 3\n")
-    assert installed["commit"] is None and installed != provenance.current_code([], root / "venv/cr3/scripts").summary
-
-
 def test_a_driver_that_is_too_old_stops_every_command_unless_the_gpu_is_hidden(run, tiny, data, tmp_path, monkeypatch):
-    def is_available():
-        reason = "The NVIDIA driver on your system is too old (found version 11040). Please update your GPU driver"
-        warnings.warn(f"CUDA initialization: {reason}", stacklevel=1)
-        return False
-
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-    monkeypatch.setattr(torch.cuda, "is_available", is_available)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
     for start in (
         run,
         lambda: run_evaluate(tiny("qwen"), data, tmp_path / "evaluation"),
         lambda: ask.main(["--model", tiny("qwen"), "--prompt", "What?"]),
         lambda: encoder("text", str(tmp_path)),
     ):
-        with pytest.raises((SystemExit, UserError), match=r"too old \(found version 11040\)\): update"):
+        with pytest.raises((SystemExit, UserError), match="update the NVIDIA driver.*CUDA_VISIBLE_DEVICES"):
             start()
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)  # torch warns only once
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
-    with pytest.raises(UserError, match="CUDA_VISIBLE_DEVICES"):
-        launch.has_gpu()
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     assert not launch.has_gpu()

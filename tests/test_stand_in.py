@@ -143,12 +143,21 @@ def test_a_dry_run_holds_one_ranks_share_of_a_model_too_large_for_this_machine()
     run_ranks(1, dry_run_two_wide_layers)
 
 
-def compare_with_the_estimate(model, ranks, more):
-    used, estimate = dry_run(model, ["--max-new-tokens", "64", *more.split()], ranks, micro_batches=2)
-    peak = max(phase.peak for phase in used.values())
-    assert peak <= estimate <= 1.25 * peak
+def fit_with_no_flags(model, ranks, free, more, has_graphs):
+    used, settings = dry_run(model, more.split(), ranks, micro_batches=2, free=free)
+    assert max(phase.peak for phase in used.values()) < free - 2e9  # CUDA's context and NCCL are not counted
+    assert settings.cuda_graphs == has_graphs
 
 
-@pytest.mark.parametrize("case", [("Qwen2.5-VL-3B", 1, "--lora-rank 16"), ("Qwen2.5-VL-7B", 8, "")], ids=str)
-def test_the_memory_estimate_is_an_upper_bound_near_the_live_bytes(case):
-    run_ranks(1, compare_with_the_estimate, *case)
+@pytest.mark.parametrize(
+    "case",
+    [
+        ("Qwen2.5-VL-3B", 1, 84e9, "", True),
+        ("Qwen2.5-VL-3B", 8, 40e9, "", True),
+        ("Qwen2.5-VL-7B", 8, 40e9, "", False),
+        ("Qwen2.5-VL-3B", 1, 24e9, "--lora-rank 16", True),
+    ],
+    ids=str,
+)
+def test_the_papers_models_fit_their_cards_though_no_completion_stops(case):
+    run_ranks(1, fit_with_no_flags, *case)

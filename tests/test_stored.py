@@ -15,10 +15,12 @@ from test_folders import BESIDE
 import evaluate
 import experiments
 import report
-from commands import contents, plant, run_filter, run_scenes
+from commands import contents, plant, run_filter
 from cr3.data.dataset import fingerprint, read_data
 from cr3.evaluation import scoring
 from cr3.evaluation.predictions import read_predictions
+from cr3.model.prompts import Processor
+from cr3.training.settings import Settings
 from helpers import ROOT, history, lines, policy_of, train_with_random_reward, write_lines
 
 
@@ -36,7 +38,10 @@ def train(name, more=""):
 
 
 @pytest.mark.parametrize("name", RUNS)
-def test_a_run_resumes_as_it_was_begun(name):
+def test_a_run_resumes_with_its_own_rows(name, release, monkeypatch, capsys):
+    if release != "24e5c5b" and name != "sft-run":  # judged as release 0.1 did, the same rows give the same figures
+        monkeypatch.setattr(Settings, "takes_bare_replies", False)
+        monkeypatch.setattr(Processor, "stop_tokens", lambda *_: {2})
     folder = Path(name)
     theirs, their_groups = history(folder), lines(folder / "samples.jsonl")
     shutil.rmtree(folder / "model")
@@ -44,11 +49,18 @@ def test_a_run_resumes_as_it_was_begun(name):
         for later in folder.glob("checkpoints/step-[3-9]"):
             shutil.rmtree(later)
         train(name, f"--save-every {start + 1}")
+        assert ("This run is from release 0." in capsys.readouterr().out) == (start == 0)
         for ours, line in zip(history(folder), theirs, strict=True):
             for key, value in line.items():
                 assert ours[key] == (value if key == "phase" else approx(value, rel=1e-3, abs=1e-5)), key
         said = [[group["completions"] for group in side] for side in (lines(folder / "samples.jsonl"), their_groups)]
         assert said[0] == said[1]
+
+
+def test_a_run_is_not_resumed_on_other_rows():
+    write_lines(Path("questions.jsonl"), lines("questions.jsonl")[1:])
+    with pytest.raises(SystemExit, match="the data in questions.jsonl differs"):
+        train("questions-run")
 
 
 def test_a_checkpoint_and_an_export_are_models_that_know_how_they_were_trained():
@@ -59,17 +71,16 @@ def test_a_checkpoint_and_an_export_are_models_that_know_how_they_were_trained()
             assert (processor.thinks, processor.max_pixels) == (thinks, 3136) and processor.source_pixels > 1e6
 
 
-def test_a_runs_files_are_told_from_a_users(release, capsys):
+def test_a_runs_files_are_told_from_a_users(capsys):
     mine = plant(Path("run"), BESIDE)
     report.main(["run"])
     assert "the release's chart" not in Path("run/report.html").read_text("utf-8")
     train("run", "--steps 5")
-    assert ("earlier steps was not recorded" in capsys.readouterr().out) == (release == "9a59c30")
-    run_scenes(None, None, Path("run/scenes"), "1")
+    assert "resumes on other code" in capsys.readouterr().out
     train_with_random_reward(f"{TRAINING} --data run/scenes --out run --steps 1".replace("resume", "overwrite").split())
     left = contents(Path("run"))
     assert left.items() >= mine.items() and history(Path("run"))[-1]["step"] == 1
-    assert not left.keys() & {"report.html", "scenes/test.jsonl", "checkpoints/step-2/progress.json"}
+    assert not left.keys() & {"report.html", "checkpoints/step-2/progress.json"}
 
 
 def test_a_pruned_run_is_left_alone_and_a_damaged_one_is_named():
@@ -78,7 +89,7 @@ def test_a_pruned_run_is_left_alone_and_a_damaged_one_is_named():
     train("sft-run")
     assert contents(Path("sft-run")) == before
     Path("run/checkpoints/step-5/__0_0.distcp").write_bytes(b"")
-    with pytest.raises(SystemExit, match="step-5: __0_0.distcp is damaged.*step-2"):
+    with pytest.raises(SystemExit, match="step-5: __0_0.distcp is damaged.*go on from .*step-[23]"):
         train("run")
 
 
@@ -96,9 +107,8 @@ def test_an_evaluation_scores_and_resumes(release):
     for _ in range(2):
         evaluate.main(f"{EVALUATION} --limit 8 --out evaluation".split())
         ours = read_predictions("triplets", Path("evaluation/triplets.tsv"))[1]
-        assert ours.count("saved") == 4 and all(
-            one in ("saved", other) for one, other in zip(ours, theirs, strict=True)
-        )
+        assert ours.count("saved") == (0 if release == "24e5c5b" else 4)  # whose keys cover the code that asks
+        assert all(one in ("saved", other) for one, other in zip(ours, theirs, strict=True))
 
 
 @pytest.mark.parametrize("release", ["9a59c30", "d50857c"], indirect=True)  # later ones have the files' digests
@@ -130,6 +140,12 @@ def test_filtered_data_is_read_and_stays_the_filters():
         run_filter(None, "run/scenes", edited)
     with pytest.raises(SystemExit, match="holds the rows of"):
         run_filter(None, "run/scenes/test.jsonl", "filtered")
+
+
+@pytest.mark.parametrize("release", ["9a59c30"], indirect=True)
+def test_the_filter_goes_on_in_a_folder_without_a_marker():
+    run_filter(None, "run/scenes", "filtered", "--sample 4")
+    assert len(lines("filtered/triplets.jsonl")) == 4
 
 
 def test_stored_digests_keep_their_values():

@@ -4,7 +4,7 @@ import json
 import re
 import shutil
 import sys
-from dataclasses import fields, replace
+from dataclasses import fields
 
 import pytest
 import torch
@@ -12,14 +12,11 @@ from pytest import approx
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import mixer
-import random_models
 import tasks
 import train
-from cr3 import folders
+from cr3 import outputs
 from cr3.data.dataset import read_data
-from cr3.errors import UserError
 from cr3.model.prompts import Processor
-from cr3.training import memory, supervised
 from cr3.training.batches import Batch, Sample
 from cr3.training.learner import Learner
 from cr3.training.settings import Settings, dashed, parse
@@ -30,6 +27,7 @@ from helpers import (
     flags,
     history,
     lines,
+    teach,
     train_with_random_reward,
     weights,
     write_lines,
@@ -65,11 +63,25 @@ def test_the_defaults_are_the_papers():
     )
 
 
+def test_adapters_have_a_rate_of_their_own_which_a_resumed_run_keeps(tiny, scene_file, tmp_path):
+    def rate(more, out):
+        given = f"--model {tiny('qwen')} --data {scene_file} --out {tmp_path / out} --batch-size 1 --val-size 0"
+        train.main(f"{given} --method sft --max-pixels 3136 --resume --steps 1 {more}".split())
+        return json.loads((tmp_path / out / "config.json").read_text())["lr"]
+
+    assert parse("--model m --lora-rank 2".split()).lr == 1e-5
+    assert rate("--lora-rank 2", "default") == history(tmp_path / "default")[0]["lr"] == 1e-5
+    assert rate("--lora-rank 2 --lr 1e-6", "given") == rate("--lora-rank 2 --steps 2", "given") == 1e-6
+    with pytest.raises(SystemExit, match="--lr was 1e-06 and is now 1e-05"):
+        rate("--lora-rank 2 --steps 2 --lr 1e-5", "given")
+
+
 def test_only_a_model_is_needed(tiny, scene_file, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     shutil.copytree(scene_file.parent, "data")
     train.main(["--model", tiny("smolvlm"), *"--steps 1 --max-new-tokens 2 --max-pixels 16384".split()])
     out = capsys.readouterr().out
+    assert "which is not the paper's data: no filter.json" in out
     assert "data/triplets.jsonl: " in out and "held out (too few rows" in out
     assert out.count("Raise --max-new-tokens") == out.count("--format-warmup") == 1
     [folder] = (tmp_path / "runs").iterdir()
@@ -86,7 +98,7 @@ def test_the_run_folder_and_the_re_mix(run):
     assert checks[0]["mix"] == approx(dict.fromkeys(tasks.TASKS, 1 / 3))
     assert all(check["mix"] == approx(mixer.task_proportions(check["val"], 0.1)) for check in checks[1:])
     assert any(len(set(check["mix"].values())) > 1 for check in checks)
-    assert sorted(path.parent.name for path in folder.glob("checkpoints/*/adam__0_0.distcp")) == ["step-6", "step-7"]
+    assert sorted(path.parent.name for path in folder.glob("checkpoints/*/adam")) == ["step-6", "step-7"]
     assert json.loads((folder / "config.json").read_text()).keys() > {
         "format_version",
         "versions",
@@ -123,9 +135,7 @@ def test_sft_minimises_the_stock_cross_entropy_of_the_gold_word(tiny, scene_file
         stock_logp(model, processor.stock, q.content(""), [*processor.tokenizer.encode(q.answer), 2]) for q in questions
     ]
     expected = -sum(logp.mean().item() for logp in logps) / 3
-    assert supervised.teach(learner, learner.settings, questions, targets, "", 0.0)["loss"] == approx(
-        expected, abs=1e-4
-    )
+    assert teach(learner, questions, targets, "", 0.0)["loss"] == approx(expected, abs=1e-4)
     steps = [line for line in history(run("--method sft --steps 12 --lr 1e-2")) if "phase" in line]
     assert {step["phase"] for step in steps} == {"sft"} and steps[-1]["loss"] < steps[0]["loss"] / 2
 
@@ -147,7 +157,7 @@ def test_a_users_own_questions_and_tasks(run, tmp_path):
         ("--mixing citm=1,vcr=1", "tasks from tg-vcr, vg-tcr, citm"),
         ("--mixing citm=-1", "TASK=SHARE"),
         ("--max-pixels 512", "it is an area"),
-        ("--max-new-tokens 8120", r"(?s)over 72 tokens.*triplets.jsonl:1: \d+ tokens"),
+        ("--max-new-tokens 8120", r"(?s)context of 8192 tokens.*triplets.jsonl:1: \d+ tokens, and 8120"),
         ("--data nowhere.jsonl", "cannot read nowhere.jsonl"),
         ("--group-size 1", "at least 2"),
         ("--mirror --batch-size 3", "even --batch-size"),
@@ -191,7 +201,7 @@ def test_a_run_is_not_overwritten_or_resumed_as_another(run, scene_file, tmp_pat
     ]:
         with pytest.raises(SystemExit, match=message):
             run(more)
-    with folders.claim(folder, "train"), pytest.raises(SystemExit, match="another run is writing"):
+    with outputs.claim(folder, "train"), pytest.raises(SystemExit, match="another run is writing"):
         run("--resume")
     moved = shutil.copytree(scene_file.parent, tmp_path / "moved")
     assert history(run("--resume", data=moved / "triplets.jsonl")) == before  # finished, and the same data elsewhere
@@ -320,45 +330,6 @@ def test_zero_steps_export_the_warm_up_alone(run):
     torch.testing.assert_close(weights(alone / "model"), weights(idle / "model"), rtol=0, atol=0)
     with pytest.raises(ValueError, match="--steps is 0"):
         Settings("m", steps=0)
-
-
-def paper_shape(name):
-    return memory.measure(random_models.make_config(*random_models.PAPER[name]), 760, 2 * 6 * 504 * 504)
-
-
-ON_A_GPU = Settings("", dtype="bf16", recompute="on", token_budget=8192)
-
-
-def test_the_memory_check_names_what_would_fit():
-    shape, settings = paper_shape("Qwen2.5-VL-7B"), ON_A_GPU
-    assert shape.decoder.parameters + shape.tower.parameters == 8_292_166_656  # half the bytes in its weights' index
-    assert "GB a rank" in memory.fitted(shape, settings, 8, True, 40e9)[1]  # the paper's hardware
-    with pytest.raises(UserError, match=r"will not fit. These would fit: --lora-rank 16 .* GPUs") as error:
-        memory.fitted(shape, settings, 1, True, 40e9)
-    assert "--freeze-vision" not in str(error.value)
-    with pytest.raises(UserError, match="will not fit"):  # LoRA cannot be offered with these flags
-        memory.fitted(shape, replace(settings, beta=0.1, format_warmup=5), 1, True, 40e9)
-    sft, with_beta = (replace(settings, method="sft", beta=beta) for beta in (0, 0.1))
-    assert memory.estimate(shape, sft, 8, True) == memory.estimate(shape, with_beta, 8, True)
-
-
-def test_what_does_not_change_the_result_is_cut_until_the_run_fits():
-    shape = paper_shape("Qwen2.5-VL-3B")
-    roomy, _ = memory.fitted(shape, ON_A_GPU, 1, True, 140e9)
-    one_card, line = memory.fitted(shape, ON_A_GPU, 1, True, 80e9)
-    assert roomy == ON_A_GPU and one_card.cuda_graphs and f"--token-budget {one_card.token_budget}" in line
-    assert memory.estimate(shape, one_card, 1, True) <= 80e9 < memory.estimate(shape, ON_A_GPU, 1, True)
-    tight, line = memory.fitted(shape, ON_A_GPU, 1, True, 70e9)
-    assert not tight.cuda_graphs and "eager decoding" in line
-
-    many = replace(ON_A_GPU, batch_size=64, cuda_graphs=False)  # validation would send 256 prompts at once
-    assert memory.fitted(paper_shape("Qwen2.5-VL-7B"), many, 8, True, 40e9)[0].val_batch_size < 256
-
-
-def test_memory_that_another_process_holds_is_not_free(monkeypatch):
-    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (30e9, 85e9))
-    monkeypatch.setattr(torch.cuda, "memory_reserved", lambda device: 1e9)
-    assert memory.available(torch.device("cuda")) == 31e9
 
 
 def test_every_flag_gets_through_torchrun():

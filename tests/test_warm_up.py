@@ -48,7 +48,7 @@ def test_a_later_step_still_weighs_replies_by_the_untrained_models_bare_answers(
     expected = 0
     for row in ROWS:
         bare = [processor.tokenizer.encode(choice) for choice in row["choices"]]
-        tagged = [processor.reply(tasks.plain_reply(choice)) for choice in row["choices"]]
+        tagged = [processor.reply(tasks.tagged_reply(choice)) for choice in row["choices"]]
         beliefs = stock_scores(source, data, row, "", bare).softmax(0)
         assert beliefs.max() - beliefs.min() > 0.1
         logp = stock_scores(tmp_path / "1/model", data, row, tasks.THINK, tagged)
@@ -73,7 +73,7 @@ def test_with_mirror_the_favourite_answer_is_taken_out_and_no_label_is_read(tiny
     assert abs(leads[0] + leads[1]) > 0.1 and expected.abs().min() > 1e-3
 
     unlabelled = [replace(question, answer="", columns={}) for question in questions]
-    weights = torch.tensor([each.weight for each in warmup.samples(learner, settings, unlabelled, random.Random(0))])
+    weights = torch.tensor([each.weight for each in warmup.samples(learner, unlabelled, None, True, random.Random(0))])
     assert (weights[0::2] / weights[1::2]).log().tolist() == approx(expected.tolist(), abs=1e-4)
 
 

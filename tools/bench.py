@@ -39,7 +39,7 @@ from cr3 import clock, greedy, launch
 from cr3.data.dataset import read_data
 from cr3.data.images import load_image
 from cr3.model.prompts import Processor
-from cr3.training import memory
+from cr3.training import resources
 from cr3.training.learner import Learner
 from cr3.training.prepare import for_device
 from cr3.training.settings import Settings
@@ -165,9 +165,9 @@ class Forced(Settings):
         return rewards
 
 
-def make_learner(work: Workload, settings: Settings, device: torch.device) -> Learner:
+def make_learner(settings: Settings, device: torch.device) -> Learner:
     """One whose completions stop only at their limits."""
-    learner = Learner(Forced(**vars(settings), work=work), Processor(settings.model), device)
+    learner = Learner(settings, Processor(settings.model), device)
     learner.policy.stops = set()
     placeholders = list(learner.policy.processor.placeholders)
 
@@ -184,17 +184,17 @@ def run_ours(work: Workload, model: str, questions: list[tasks.Question], plain:
     """train.grpo_step itself. Only the lengths and the rewards are forced."""
     with launch.ranks() as device:
         settings = for_device(Settings(model, dtype="bf16" if work.bf16 else "fp32", plain=plain), device)
-        learner = make_learner(work, settings, device)
-        flops = count_flops(lambda: time_step(work, learner, questions))  # also the warm-up
-        figures = time_step(work, learner, questions)
-        figures["peak_gb"] = memory.peak(device) / 1e9
+        learner = make_learner(settings, device)
+        flops = count_flops(lambda: time_step(work, learner, settings, questions))  # also the warm-up
+        figures = time_step(work, learner, settings, questions)
+        figures["peak_gb"] = resources.peak_memory(device) / 1e9
         if not settings.cuda_graphs:  # a replay's layers are not counted
             figures["matmul_share"] = flops / figures["step_s"] / matmul_rate(device, work.bf16)
         return figures
 
 
-def time_step(work: Workload, learner: Learner, questions: list[tasks.Question]) -> Figures:
-    settings = replace(learner.settings, max_new_tokens=work.lengths())  # type: ignore[arg-type]
+def time_step(work: Workload, learner: Learner, settings: Settings, questions: list[tasks.Question]) -> Figures:
+    settings = replace(Forced(**vars(settings), work=work), max_new_tokens=work.lengths())  # type: ignore[arg-type]
     seeds = [random.getrandbits(63) for _ in questions]
     clock.take()
     started = now()
@@ -281,7 +281,7 @@ def run_trl(work: Workload, model: str, questions: list[tasks.Question], folder:
         "decode_s": marks["generated"] - marks["prefilled"],
         "update_s": marks["end"] - marks["generated"],
         "length": sum(work.lengths()) / work.completions,
-        "peak_gb": memory.peak(network.device) / 1e9,
+        "peak_gb": resources.peak_memory(network.device) / 1e9,
     }
 
 

@@ -22,7 +22,7 @@ import filter_data
 from cr3.data.images import load_image
 from cr3.data.records import Record
 from cr3.evaluation import benchmarks
-from cr3.training import memory
+from cr3.training import resources
 from filter_data import IMAGE_THRESHOLD, TEXT_THRESHOLD
 
 
@@ -62,7 +62,7 @@ def run(rows: list[dict[str, str]], flags: list[str]) -> None:
         sbert = filter_data.encoder("text", args.text_model)
         processor, dino = filter_data.encoder("image", args.image_model)
         ours = time_filter(argv)
-        peak_gb = memory.peak(dino.device) / 1e9
+        peak_gb = resources.peak_memory(dino.device) / 1e9
         lines = (args.out / "triplets.jsonl").read_text().splitlines()
 
     bare = time_encoders(rows, sbert, processor, dino, args.batch_size)

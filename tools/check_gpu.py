@@ -35,9 +35,9 @@ import parity
 import train
 from cr3 import fsdp, launch
 from cr3.errors import UserError, first_line, reported
-from cr3.model import checkpoint_files
+from cr3.model import checkpoint
 from cr3.model.prompts import Processor
-from cr3.training import checkpoint, disk, memory, prepare
+from cr3.training import prepare, resources
 from cr3.training.learner import Learner
 from cr3.training.settings import Settings
 from tasks import Question
@@ -73,14 +73,14 @@ def set_up(work: bench.Workload, folder: Path, tiny: bool) -> Job:
         if device.type == "cpu" and not tiny:
             raise UserError("there is no GPU here: add --tiny to try the command")
         name = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
-        machine = f"{fsdp.world_size()} x {name}, {memory.available(device) / 1e9:.0f} GB free on each"
+        machine = f"{fsdp.world_size()} x {name}, {resources.free_memory(device) / 1e9:.0f} GB free on each"
 
         def write_files() -> Job:
             free = shutil.disk_usage(folder).free
             if free < DISK_BYTES and not tiny:
                 raise UserError(
-                    f"this needs {disk.amount(DISK_BYTES)} of disk space, and {folder.parent} has {disk.amount(free)} "
-                    "free: give another folder as --scratch"
+                    f"this needs {resources.amount(DISK_BYTES)} of disk space, and {folder.parent} has "
+                    f"{resources.amount(free)} free: give another folder as --scratch"
                 )
             model = bench.make_model(work.model, folder / "model")
             return Job(work, folder, model, bench.make_questions(work, folder), machine, fsdp.world_size())
@@ -95,54 +95,53 @@ def check_parity(job: Job, families: list[str]) -> list[Line]:
 
 def train_and_save(job: Job) -> Figures:
     with launch.ranks() as device:
-        learner, estimate = make_learner(job, device, plain=False)
-        figures = steps(job, learner, count=3) | {"val_s": time_validation(job, learner)}
-        figures |= {"peak_gb": peak_gb(device), "estimate_gb": estimate / 1e9}
+        learner, settings = make_learner(job, device, plain=False)
+        figures = steps(job, learner, settings, count=3) | {"val_s": time_validation(job, learner, settings)}
+        figures["peak_gb"] = peak_gb(device)
         figures["graphs"] = bool(learner.graphs and learner.graphs.recordings)
         started = bench.now()
-        checkpoint.save(job.folder / "checkpoints", learner.state(), {"step": 2, "sums": fsdp.gather(sums(learner))})
+        checkpoint.save(job.folder / "checkpoints/step-2", learner.state(), {"sums": fsdp.gather(sums(learner))})
         return figures | {"save_s": bench.now() - started}
 
 
 def resume_plainly(job: Job) -> Figures:
     with launch.ranks() as device:
-        learner, estimate = make_learner(job, device, plain=True)
+        learner, settings = make_learner(job, device, plain=True)
         started = bench.now()
-        progress = checkpoint_files.load(job.folder / "checkpoints/step-2", learner.state())
+        progress = checkpoint.load(job.folder / "checkpoints/step-2", learner.state())
         load_s = bench.now() - started
         if fsdp.gather(sums(learner)) != progress["sums"]:
             raise RuntimeError("the parameters or Adam's state differ from those that were saved")
-        figures = steps(job, learner, count=1)
-        return figures | {"load_s": load_s, "peak_gb": peak_gb(device), "estimate_gb": estimate / 1e9}
+        figures = steps(job, learner, settings, count=1)
+        return figures | {"load_s": load_s, "peak_gb": peak_gb(device)}
 
 
-def make_learner(job: Job, device: torch.device, plain: bool) -> tuple[Learner, float]:
-    """As train.py would make it, and the bytes that it is estimated to need."""
+def make_learner(job: Job, device: torch.device, plain: bool) -> tuple[Learner, Settings]:
+    """As train.py would make it."""
     batch_size = job.work.questions * fsdp.world_size()
     settings = Settings(job.model, dtype="bf16", batch_size=batch_size, max_new_tokens=job.work.limit, plain=plain)
-    shape = prepare.shape_of(job.questions, Processor(job.model), settings)
-    settings = prepare.fit_in_memory(shape, prepare.for_device(settings, device), device, PAPER_VAL_QUESTIONS)
-    estimate = memory.estimate(shape, settings, fsdp.world_size(), device.type != "cpu")
-    return bench.make_learner(job.work, settings, device), estimate
+    processor = Processor(job.model)
+    settings = prepare.fit_in_memory(settings, processor, resources.measure(processor.config, 0, 0, False), device)
+    return bench.make_learner(settings, device), settings
 
 
-def steps(job: Job, learner: Learner, count: int) -> Figures:
+def steps(job: Job, learner: Learner, settings: Settings, count: int) -> Figures:
     """The last one's figures. The others warm up, and record the graphs."""
-    return [bench.time_step(job.work, learner, job.questions) for _ in range(count)][-1]
+    return [bench.time_step(job.work, learner, settings, job.questions) for _ in range(count)][-1]
 
 
-def time_validation(job: Job, learner: Learner) -> float:
+def time_validation(job: Job, learner: Learner, settings: Settings) -> float:
     """With lengths like a step's. Each question has its own words, but they share a step's images."""
     asked = job.questions * VAL_REPEATS * fsdp.world_size()
     questions = [replace(question, parts=(*question.parts, f" {n}")) for n, question in enumerate(asked)]
     started = bench.now()
     with bench.forced_replies(itertools.cycle(job.work.lengths(len(questions))), []):
-        train.validate(learner, learner.settings, questions)
+        train.validate(learner, settings, questions)
     return bench.now() - started
 
 
 def peak_gb(device: torch.device) -> float:
-    return max(fsdp.gather(memory.peak(device))) / 1e9
+    return max(fsdp.gather(resources.peak_memory(device))) / 1e9
 
 
 def paper_hours(job: Job, figures: Figures) -> str:
@@ -207,8 +206,7 @@ class Table:
         self.lines.append((f"{title}: seconds", ", ".join(seconds)))
         self.lines.append((f"{title}: decoded tokens a second", f"{self.tokens / figures['decode_s']:,.0f}"))
         if "peak_gb" in figures:
-            estimate = f" (estimated: {figures['estimate_gb']:.1f})" if "estimate_gb" in figures else ""
-            self.lines.append((f"{title}: peak GB", f"{figures['peak_gb']:.1f}{estimate}"))
+            self.lines.append((f"{title}: peak GB", f"{figures['peak_gb']:.1f}"))
 
     def failed(self) -> bool:
         return any(result.startswith(parity.FAILED) for _, result in self.lines)

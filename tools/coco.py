@@ -18,11 +18,11 @@ import numpy as np
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 from coco_files import Photo, read_photos
-from cr3 import folders
+from cr3 import outputs
 from cr3.errors import UserError, reported
 from cr3.evaluation.benchmark_cells import tidy
 from cr3.evaluation.sugarcrepe_files import category_files, read_rows
-from cr3.folders import user_path
+from cr3.outputs import user_path
 
 CANDIDATES = 10  # the neighbours among which a held-out photo's partner is sought
 CHUNK = 256  # photos whose similarities exist at one time
@@ -144,7 +144,7 @@ def make_files(args: argparse.Namespace) -> dict[str, str]:
 
 
 def write_files(files: dict[str, str], out: Path) -> None:
-    with folders.claim(out, "coco") as folder:
+    with outputs.claim(out, "coco") as folder:
         folder.check([*files, "triplets.jsonl", "val.jsonl", "test.jsonl"])
         folder.delete(folder.listing())  # all of an earlier split, whose test photos may now be trained on
         for name, text in files.items():

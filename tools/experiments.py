@@ -18,13 +18,13 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 import grid
 import grid_checks
-from cr3 import folders
+from cr3 import outputs
 from cr3.data.records import read_json
 from cr3.errors import reported
 from cr3.evaluation import benchmarks
 from cr3.evaluation.benchmarks import kind
 from cr3.evaluation.flags import named_path
-from cr3.folders import user_path
+from cr3.outputs import user_path
 from cr3.report import comparison, seeds
 
 FORMAT_WEIGHTS = (0.0, 0.3, 0.5, 0.8, 1.3)
@@ -127,10 +127,10 @@ def claim_folder(args: argparse.Namespace, train_flags: list[str]) -> None:
         now[f"questions of {name}"] = [grid_checks.digest(items)]
     file = args.out / "recipe.json"
     was = read_json(file) if any(args.out.glob("*/")) and file.exists() else {}
-    folders.Folder(args.out, "grid").check(["recipe.json", "results.md"])
+    outputs.Folder(args.out, "grid").check(["recipe.json", "results.md"])
     grid.check_recipe(args.out, was, now)
     if not args.dry_run:
-        folders.write(file, json.dumps(was | now, indent=2) + "\n", "grid")
+        outputs.write(file, json.dumps(was | now, indent=2) + "\n", "grid")
 
 
 def table(args: argparse.Namespace, variants: Iterable[str], all_seeds: Sequence[Seed] = (None,)) -> str:
@@ -158,7 +158,7 @@ def run_grid(args: argparse.Namespace, train_flags: list[str], plan: Plan) -> No
         grid.run_trial(trial, args.ranks)
     results = table(args, plan, all_seeds)
     print(f"\n{results}")
-    folders.write(args.out / "results.md", results, "grid")
+    outputs.write(args.out / "results.md", results, "grid")
 
 
 def chosen_seeds(numbers: Sequence[int] | None, train_flags: list[str]) -> list[Seed]:

@@ -9,11 +9,12 @@ from pathlib import Path
 from typing import Any
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
-from cr3 import SCRIPTS, folders
+from cr3 import SCRIPTS
+from cr3.data.records import changed
 from cr3.errors import UserError
 from cr3.report.comparison import results_of
 from cr3.stored.runs import is_run
-from cr3.training import pruning
+from cr3.training import run_folder
 
 Command = list[str | Path]  # a script of this project, and its arguments
 
@@ -55,7 +56,7 @@ def run_trial(trial: Trial, ranks: int = 1) -> None:
     for command in trial.commands():
         run(command, ranks)
         if command[0] == "train.py" and is_run(trial.folder):
-            pruning.retire(trial.folder)
+            run_folder.retire(trial.folder)
 
 
 def run(command: Command, ranks: int = 1) -> None:
@@ -73,6 +74,6 @@ def spelt_out(command: Command, ranks: int) -> list[str]:
 def check_recipe(out: Path, was: Mapping[str, Any], now: Mapping[str, Any]) -> None:
     """Finished work is reused, so it must come from the same settings and files. New entries may be added."""
     has_work = any(out.glob("*/model")) or any(out.glob("*/eval/results.json"))
-    changed = [name for name in folders.changed(was, now) if name in was]
-    if changed and has_work:
-        raise UserError(f"{out} holds runs that differ in their {' and '.join(changed)}: choose another --out")
+    differing = [name for name in changed(was, now) if name in was]
+    if differing and has_work:
+        raise UserError(f"{out} holds runs that differ in their {' and '.join(differing)}: choose another --out")

@@ -5,7 +5,6 @@ import hashlib
 import io
 import sys
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
@@ -14,7 +13,7 @@ from cr3.data.rows import Reading
 from cr3.errors import UserError
 from cr3.evaluation import flags
 from cr3.evaluation.scoring import Item
-from cr3.folders import digest_of
+from cr3.outputs import digest_of
 from cr3.stored.runs import is_run, read_config
 from cr3.training.settings import Settings, parse
 from grid import Trial
@@ -37,14 +36,16 @@ def check_data(trial: Trial) -> None:
     from cr3.training import papers_data, run_data
 
     saved = read_config(trial.folder)
-    settings = replace(settings_of(trial), begun_with=saved["begun_with"])
+    settings = settings_of(trial)
     path = dataset.data_file(Path(settings.data or papers_data.FILE))
+    has_reward = bool(settings.own_reward)
     with contextlib.redirect_stdout(io.StringIO()):
-        now = run_data.read(path, settings).fingerprints if settings.data or path.exists() else {}
-    if now.get("data_fingerprint") != saved["data_fingerprint"]:
-        raise UserError(
-            f"{trial.folder} was trained on what {saved['data']} held, and {path} differs: choose another --out"
+        data = run_data.read(
+            path, settings.val_data, settings.val_size, has_reward, settings.method == "sft", saved, {}
         )
+    for key, now in {"data": path, "val": settings.val_data}.items():
+        if data.fingerprints.get(f"{key}_fingerprint") != saved.get(f"{key}_fingerprint"):
+            raise UserError(f"{now} differs from what {trial.folder} was trained with: choose another --out")
 
 
 def check_commands(trials: Sequence[Trial]) -> None:
@@ -65,14 +66,13 @@ def check_commands(trials: Sequence[Trial]) -> None:
 def disk_line(trials: Sequence[Trial]) -> str:
     """A finished run keeps its export, and the weights of its last and its best checkpoint."""
     from cr3.model.loading import load_config
-    from cr3.training import disk, memory
+    from cr3.training.resources import FP32, WITH_ADAM, amount, measure
 
     config = load_config(str(trials[0].model))
-    shape = memory.measure(config, 1, 0)
-    export = (shape.decoder.parameters + shape.tower.parameters) * getattr(config.dtype, "itemsize", memory.FP32)
     finished = running = 0
     for settings in (settings_of(trial) for trial in trials if trial.training is not None):
-        weights = memory.FP32 * memory.trained_parameters(shape, settings)
-        finished += export + weights * (1 + disk.validates(settings))
-        running = max(running, 3 * weights * (settings.keep + 1))  # with Adam's two moments
-    return f"# disk, computed: {disk.amount(finished)} at the end, and up to {disk.amount(running)} more meanwhile"
+        sizes = measure(config, settings.lora_rank, settings.lora_layers, settings.freeze_vision)
+        export = sizes.whole * getattr(config.dtype, "itemsize", FP32)
+        finished += export + FP32 * sizes.trained * (1 + settings.validates)
+        running = max(running, WITH_ADAM * sizes.trained * (settings.keep + 1))
+    return f"# disk, computed: {amount(finished)} at the end, and up to {amount(running)} more meanwhile"

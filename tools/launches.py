@@ -104,12 +104,13 @@ def token_launches(learner: Learner, prompts: Sequence[Prompt]) -> float:
 def straggler_share(model: str) -> float:
     """A validation's decoding steps, as a share of those of batches that each wait for their longest reply."""
     lengths = bench.Workload(model, shortest=100, longest=100, tail=1024).lengths(1024)
-    learner = Learner(Settings(model), Processor(model), torch.device("cpu"))
+    settings = Settings(model)
+    learner = Learner(settings, Processor(model), torch.device("cpu"))
     learner.policy.stops = set()
     steps: list[int] = []
     with bench.forced_replies(lengths, steps):
-        train.validate(learner, learner.settings, [Question("", "", (f"{n:04}?",), "A") for n in range(1024)])
-    size = learner.settings.questions_a_validation_batch
+        train.validate(learner, settings, [Question("", "", (f"{n:04}?",), "A") for n in range(1024)])
+    size = settings.questions_a_validation_batch
     return sum(steps) / sum(max(lengths[start : start + size]) for start in range(0, len(lengths), size))
 
 
@@ -158,7 +159,7 @@ def update_waits(learner: Learner) -> int:
     prompts = [learner.policy.processor.prompt(question(number, side=504)) for number in range(2)]
     [batch] = learner.micro_batches(samples(prompts, [12, 40, 100]))
     with stand_in.measure() as used:
-        train.grpo_update(learner, learner.settings, batch.samples, lr=1e-6)
+        train.grpo_update(learner, Settings(""), batch.samples, lr=1e-6)
     return used.waits.total()
 
 

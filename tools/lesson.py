@@ -16,9 +16,9 @@ from typing import TYPE_CHECKING, Any
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 import lesson_files
 
-from cr3 import folders, publishing
+from cr3 import outputs
 from cr3.errors import reported
-from cr3.folders import user_path
+from cr3.outputs import user_path
 from cr3.training import settings
 
 if TYPE_CHECKING:  # --help does not wait for torch
@@ -57,7 +57,7 @@ def train_and_show(flags: Sequence[str]) -> None:
 
 
 def written(folder: Path, write: Callable[..., None], *arguments: Any) -> Path:
-    with publishing.writing(folder) as partial:
+    with outputs.publishing(folder) as partial:
         write(partial, *arguments)
     return folder
 
@@ -95,7 +95,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     import report
 
     transformers.logging.disable_progress_bar()
-    with folders.claim(args.out / "lesson", "lesson"):
+    with outputs.claim(args.out / "lesson", "lesson"):
         give_lesson(args.out, args.thought, ["--seed", str(args.seed), *train_flags])
     report.main([str(args.out)])
 

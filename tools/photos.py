@@ -16,11 +16,11 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 import grid
 from coco_files import read_photos
-from cr3 import folders, launch
+from cr3 import launch, outputs
 from cr3.errors import UserError, reported
 from cr3.evaluation import benchmarks
 from cr3.fast import features
-from cr3.folders import user_path
+from cr3.outputs import user_path
 from cr3.report import comparison, photo_page
 from grid import Command
 
@@ -93,12 +93,12 @@ def flags(stage: str) -> Command:
     return [*RECIPE[stage].split()]
 
 
-def check_folder(folder: folders.Folder, args: argparse.Namespace) -> None:
+def check_folder(folder: outputs.Folder, args: argparse.Namespace) -> None:
     described = [(photo.file.name, photo.captions, photo.areas) for photo in read_photos(args.folder)]
     now = {"photos": hashlib.sha256(repr(described).encode()).hexdigest(), "model": args.model, "recipe": RECIPE}
     now["dtype"] = args.dtype
-    grid.check_recipe(args.out, folder.read().get("made_from", {}), now)
-    folder.update(made_from=now)
+    grid.check_recipe(args.out, folder.notes().get("made_from", {}), now)
+    folder.note(made_from=now)
 
 
 def run_all(args: argparse.Namespace) -> None:
@@ -122,7 +122,7 @@ def scored(out: Path) -> comparison.Evaluations:
     return found
 
 
-def write_reports(folder: folders.Folder) -> None:
+def write_reports(folder: outputs.Folder) -> None:
     runs = scored(folder.path)
     tables = comparison.tables(runs, list(LIMITS), against="cr3", papers={})
     if not tables[-1].lines:
@@ -157,7 +157,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     args = parse(argv)
     if args.mmvp:  # a wrong path should be found before hours of training
         benchmarks.load("mmvp", args.mmvp, limit=1)
-    with folders.claim(args.out, "photos") as folder:
+    with outputs.claim(args.out, "photos") as folder:
         folder.check(REPORTS)
         if not args.report_only:
             check_folder(folder, args)

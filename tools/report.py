@@ -16,10 +16,10 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 from statistics import fmean
 
-from cr3 import folders
+from cr3 import outputs
 from cr3.data.records import Record
 from cr3.errors import reported
-from cr3.folders import user_path
+from cr3.outputs import user_path
 from cr3.report import curves, seeds
 from cr3.report.charts import held_out_chart, time_chart, training_chart, validation_chart
 from cr3.report.curves import Curve
@@ -215,11 +215,11 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--out", type=user_path, help="the page (default: report.html in the first run's folder)")
     args = parser.parse_args(argv)
     out = args.out or args.runs[0] / "report.html"
-    folders.Folder(out.parent, "report").check([out.name])
+    outputs.Folder(out.parent, "report").check([out.name])
     given = titled(args.runs)
     scored = {title: folder for title, folder in given.items() if (folder / "results.json").exists()}
     runs = [read_run(folder, title) for title, folder in given.items() if title not in scored or is_run(folder)]
-    folders.write(out, page(runs, show_evaluations(scored)).encode("utf-8", "replace"), "report")
+    outputs.write(out, page(runs, show_evaluations(scored)).encode("utf-8", "replace"), "report")
     print(f"The report is in {out}")
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from cr3.data import chats
-from cr3.data.columns import BASE64, is_blank, plain
+from cr3.data.columns import BASE64, is_blank, normalised
 from cr3.data.records import Number, with_numbers
 from cr3.errors import UserError
 from rewards import TAG, read_answer
@@ -46,7 +46,7 @@ def read_answers(key: str, value: Any) -> list[str]:
     if not isinstance(value, list) or not value:
         return [bare_answer(key, value)]
     all_numbers = all(isinstance(each, Number | int | float) for each in value)
-    if all_numbers and len(value) > 1 and plain(key) not in ("answer", "answers"):
+    if all_numbers and len(value) > 1 and normalised(key) not in ("answer", "answers"):
         return [json.dumps(with_numbers(value))]
     return list(dict.fromkeys(bare_answer(key, each) for each in value))
 
@@ -97,7 +97,7 @@ def image_path(key: str, value: Any, folder: Path) -> Path:
     if isinstance(value, str) and len(value) > 4096:
         raise UserError(f'"{key}" is too long for a path; if it is base64, put data:image/png;base64, before it')
     cleaned = folder / clean_text(key, value).removeprefix("file://").replace("\\", "/")
-    as_typed = folder / str(value)
-    if not cleaned.exists() and as_typed.exists():
-        return as_typed
+    uncleaned = folder / str(value)
+    if not cleaned.exists() and uncleaned.exists():
+        return uncleaned
     return cleaned

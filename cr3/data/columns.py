@@ -34,7 +34,7 @@ NO_COMMA = re.compile(r"""(['"}])\s+(?=['"{])""")  # NumPy writes ['a' 'b'], whi
 BASE64 = ("iVBORw0KGgo", "/9j/", "R0lGOD", "UklGR")  # how a PNG, a JPEG, a GIF and a WebP begin
 PICTURE = "(?:image|img|picture|photo|figure)"
 PLACE = "(?:first|second|third|fourth|left|right|before|after)"
-EXTRA = {  # columns that complete a question (extras.py), by their plain names
+EXTRA = {  # columns that complete a question (extras.py), by their normalised names
     "more images": rf"{PICTURE}(?:_path)?_?(?:\d+|[a-h]|{PLACE})(?:_path)?|{PLACE}_{PICTURE}(?:_path)?",
     "options": r"(?:answer_|multiple_|mc_)?(?:choices|options)|(?:choice|option)s?_list|candidates|candidate_answers"
     r"|(?:opt?|option|choice)_?(?:[a-j]|\d+)|answer_[a-j]",
@@ -52,8 +52,8 @@ class Columns:
     def __init__(self, record: Mapping[str, Any]) -> None:
         self.record = record
         self.spellings = {}  # a name of the tables -> the file's
-        if not is_plain_question(record):  # all else that such a row holds is the user's own, "Task" too
-            self.spellings = {plain(name): name for name in record}
+        if not is_own_layout(record):  # all else that such a row holds is the user's own, "Task" too
+            self.spellings = {normalised(name): name for name in record}
         self.spellings |= {name: name for name in record}
         self.kind = self.find_kind()
         self.names: dict[str, str] = {}  # role -> its column, as the file spells it
@@ -65,7 +65,7 @@ class Columns:
         present = set(self.spellings)
         if "neg_caption" in present:
             return "triplets"
-        if is_plain_question(self.record):
+        if is_own_layout(self.record):
             return "questions"
         if {"pos_cap", "neg_cap"} & present:
             return "the authors' triplets"
@@ -99,12 +99,14 @@ class Columns:
         """The columns that play this role of EXTRA's, in the file's order. Of options, a blank one keeps its place."""
         others = self.others()
         filled = [name for name in others if not is_blank(self.record[name]) and self.record[name] != []]
-        names = [name for name in filled if re.fullmatch(EXTRA[role], plain(name))]
+        names = [name for name in filled if re.fullmatch(EXTRA[role], normalised(name))]
         if role == "more images":
-            files = [name for name in filled if plain(name) in ("file_name", "file_names") and not self.get("images")]
+            files = [
+                name for name in filled if normalised(name) in ("file_name", "file_names") and not self.get("images")
+            ]
             return [name for name in filled if name in names + files and seems_an_image(self.record[name])]
         if role == "options" and len(names) > 1:
-            return [name for name in others if re.fullmatch(EXTRA[role], plain(name))]
+            return [name for name in others if re.fullmatch(EXTRA[role], normalised(name))]
         if role == "options" and not names:
             letters = {name.strip(" ().").upper(): name for name in others}
             names = [letters[letter] for letter in itertools.takewhile(letters.__contains__, string.ascii_uppercase)]
@@ -122,9 +124,11 @@ class Columns:
 
     def alpaca_input(self) -> list[str]:
         """The column that goes on with an "instruction", if there is one."""
-        is_alpaca = plain(self.names.get("prompt", "")) == "instruction"
+        is_alpaca = normalised(self.names.get("prompt", "")) == "instruction"
         return [
-            name for name in self.others() if is_alpaca and plain(name) == "input" and not is_blank(self.record[name])
+            name
+            for name in self.others()
+            if is_alpaca and normalised(name) == "input" and not is_blank(self.record[name])
         ]
 
     def describe(self) -> str:
@@ -149,7 +153,7 @@ class Columns:
         return f"{self.kind}: {', '.join(said)}{unused}"
 
 
-def is_plain_question(record: Mapping[str, Any]) -> bool:
+def is_own_layout(record: Mapping[str, Any]) -> bool:
     """Whether it is in cr3's own layout, with one answer: {"images": ..., "prompt": "...", "answer": "..."}."""
     texts = (record.get("prompt"), record.get("answer"))
     return record.get("images") is not None and all(isinstance(text, str | bool) for text in texts)
@@ -174,22 +178,22 @@ def structure(cell: Any) -> Any:
     """The list or object that a text holds, as JSON, Python or NumPy writes one. Any other cell as it is."""
     if isinstance(cell, str) and cell.lstrip().startswith(("[", "{")):
         with contextlib.suppress(ValueError):
-            return parse_json(cell, as_typed=True)
+            return parse_json(cell, keep_digits=True)
         with contextlib.suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
             return ast.literal_eval(NO_COMMA.sub(r"\1, ", cell.strip()))
     return cell
 
 
-def plain(name: str) -> str:
+def normalised(name: str) -> str:
     """
-    >>> plain(" Neg Caption")
+    >>> normalised(" Neg Caption")
     'neg_caption'
     """
     return re.sub(r"[ -]", "_", name.strip().lower())
 
 
 def count_known(names: Iterable[str]) -> int:
-    return len(KNOWN & set(map(plain, names)))
+    return len(KNOWN & set(map(normalised, names)))
 
 
 def quoted(names: Iterable[str]) -> str:

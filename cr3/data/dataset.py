@@ -39,7 +39,7 @@ def read_data(
     rows = [row for _, row in entries if not isinstance(row, ValueError)]
     digests = digest_images(images_of(rows), {} if known is None else known)
 
-    illustrated = set() if reading.as_typed else {row.text for row in rows if isinstance(row, Question) and row.images}
+    illustrated = {row.text for row in rows if isinstance(row, Question) and row.images and reading.with_extras}
     problems = []
     for source, row in entries:
         errors = [row] if isinstance(row, ValueError) else row_errors(row, rows[0], digests)
@@ -158,7 +158,7 @@ def fingerprint(
         if isinstance(row, Triplet):
             content.append([shown, row.caption, row.neg_caption])
         else:
-            content.append([shown, row.task, row.text, row.answer, *beyond_the_plain(row)])
+            content.append([shown, row.task, row.text, row.answer, *layout_and_other_answers(row)])
         if with_replies and isinstance(row, Question) and row.reply:
             content[-1].append(row.reply)
         if own_columns:
@@ -166,7 +166,7 @@ def fingerprint(
     return hashlib.sha256(json.dumps(content, default=repr).encode()).hexdigest()[:16]
 
 
-def beyond_the_plain(question: Question) -> list[Any]:
+def layout_and_other_answers(question: Question) -> list[Any]:
     """Empty for images, then a prompt, with one answer: the stored fingerprints of such files must not change."""
     places = [len(part) if isinstance(part, str) else None for part in question.parts]
     images_first = places == [None] * len(question.images) + [len(question.text)]

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from cr3.data import files
-from cr3.data.records import Entry
+from cr3.data.records import PlacedRecord
 from cr3.errors import UserError, first_line
 
 HUB_NAME = re.compile(r"\w[\w.-]*/[\w.-]+")  # such as "TripletCLIP/TripletCLIP-High-Quality"
@@ -25,7 +25,7 @@ def is_data_set(path: Path) -> bool:
     return name.is_dir() or bool(is_on_the_hub)
 
 
-def read_entries(path: Path, usual_splits: Sequence[str]) -> tuple[list[Entry], Path]:
+def read_entries(path: Path, usual_splits: Sequence[str]) -> tuple[list[PlacedRecord], Path]:
     """The records, and the folder that their paths start from."""
     name, split = name_and_split(path)
 
@@ -59,7 +59,7 @@ def load(name: Path) -> dict[str, Any]:
     return loaded if isinstance(loaded, dict) else {"train": loaded}
 
 
-def entries_of(part: Any, source: str) -> list[Entry]:
+def entries_of(part: Any, source: str) -> list[PlacedRecord]:
     rows = part.with_format("arrow")[:].to_pylist()  # images stay undecoded
     for column, feature in part.features.items():
         if names := dict(enumerate(getattr(feature, "names", ()))):  # a ClassLabel's

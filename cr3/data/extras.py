@@ -9,7 +9,7 @@ from typing import Any
 
 from cr3.data.cells import clean_text
 from cr3.data.chats import MARKER, Chat, is_chat, read_chat
-from cr3.data.columns import PICTURE, Columns, is_blank, plain, seems_an_image, structure
+from cr3.data.columns import PICTURE, Columns, is_blank, normalised, seems_an_image, structure
 from cr3.data.records import with_numbers
 from cr3.errors import UserError
 
@@ -118,11 +118,11 @@ def refuse_unread(chat: Chat, columns: Columns, has_reward: bool) -> None:
         cell = columns.record[name]
         if is_blank(cell) or cell == [] or name in columns.extra("more images"):
             continue
-        if re.fullmatch("(video|audio)s?(_path)?", plain(name)):
+        if re.fullmatch("(video|audio)s?(_path)?", normalised(name)):
             raise UserError(f'"{name}" holds a video or a sound, and cr3 reads only images; give frames as "images"')
-        if not chat.images and (seems_an_image(cell) or NAMES_AN_IMAGE.fullmatch(plain(name))):
+        if not chat.images and (seems_an_image(cell) or NAMES_AN_IMAGE.fullmatch(normalised(name))):
             raise UserError(f'"{name}" seems to hold an image, and is not read as one; give its path in "images"')
         is_its_name = isinstance(cell, str) and (not paths or PureWindowsPath(cell).name in paths)
-        if re.search(PICTURE, plain(name)) and seems_an_image(cell) and not (is_its_name or has_reward):
+        if re.search(PICTURE, normalised(name)) and seems_an_image(cell) and not (is_its_name or has_reward):
             mend = 'name it "image2" to show it, or without "image" to leave it out'
             raise UserError(f'"{name}" seems to hold a further image, and is not read as one; {mend}')

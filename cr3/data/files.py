@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from cr3.data import columns, tables
-from cr3.data.records import Entry, json_entries, read_text
+from cr3.data.records import PlacedRecord, json_entries, read_text
 from cr3.errors import UserError
 
 OTHER_FORMATS = {
@@ -21,13 +21,13 @@ OPENS_JSON = re.compile(r"\s*(\{|\[\s*[{\[\]])")  # an object, or an array of ob
 LIST_CELL = re.compile(r"""(?s)\[\s*(['"{].*['"}])?\s*\]""")  # ["a.png", "b.png"], but not the box [1, 2, 3, 4]
 
 
-def read_entries(path: Path) -> list[Entry]:
+def read_entries(path: Path) -> list[PlacedRecord]:
     """Where each record stands, and the record. A name with * in it stands for all the files that it matches."""
     matches = sorted(path.parent.glob(path.name)) if "*" in path.name and not path.exists() else []
     return [entry for file in matches or [path] for entry in file_entries(file)]
 
 
-def file_entries(path: Path) -> list[Entry]:
+def file_entries(path: Path) -> list[PlacedRecord]:
     ending = path.suffix.lower()
     if ending in (".parquet", ".pq"):
         return tables.read_parquet(path)
@@ -42,7 +42,7 @@ def file_entries(path: Path) -> list[Entry]:
     return list(csv_entries(path, text))
 
 
-def unkeyed(path: Path, entries: list[Entry]) -> list[Entry]:
+def unkeyed(path: Path, entries: list[PlacedRecord]) -> list[PlacedRecord]:
     """The rows of a file that is one object, {id: row}. Any other file's entries stay as they are."""
     document = entries[0][1] if len(entries) == 1 else None
     if not isinstance(document, dict) or not document or columns.count_known(document) > 1:
@@ -52,7 +52,7 @@ def unkeyed(path: Path, entries: list[Entry]) -> list[Entry]:
     return [(f"{path}: {key}", {**record, "id": key}) for key, record in document.items()]
 
 
-def csv_entries(path: Path, text: str) -> Iterator[Entry]:
+def csv_entries(path: Path, text: str) -> Iterator[PlacedRecord]:
     header, lines = tables.text_lines(path, text, columns.count_known, strict=True)
     for source, row in tables.rows_under(path, header, lines):
         yield source, row if isinstance(row, UserError) else {name: csv_value(cell) for name, cell in row.items()}

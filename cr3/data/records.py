@@ -3,7 +3,7 @@
 import contextlib
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +17,7 @@ LINE_END = re.compile(r"\r\n?|\n")  # str.splitlines() would also split at a sep
 GARBLED = re.compile(r"[^\0-\x7f]{4}|[ÂÃ][\xa0-\xbf]")  # another code page, or damaged UTF-8, read as Windows-1252
 
 Record = dict[str, Any]
-Entry = tuple[str, Any]  # where a record stands, and the record. A broken one is its UserError
+PlacedRecord = tuple[str, Any]  # where a record stands, and the record. A broken one is its UserError
 
 
 class Number(str):
@@ -40,8 +40,8 @@ def read_text(path: Path) -> str:
     return text
 
 
-def parse_json(text: str, as_typed: bool = False) -> Any:
-    """With `as_typed`, each number is a Number. A fault is a JSONDecodeError, whose msg says what is wrong."""
+def parse_json(text: str, keep_digits: bool = False) -> Any:
+    """With `keep_digits`, each number is a Number. A fault is a JSONDecodeError, whose msg says what is wrong."""
     if text.count("[") + text.count("{") > MAX_DEPTH:
         depth = 0
         for token in STRING_OR_BRACKET.finditer(text):
@@ -49,7 +49,7 @@ def parse_json(text: str, as_typed: bool = False) -> Any:
             if depth > MAX_DEPTH:
                 raise json.JSONDecodeError(f"JSON nested more than {MAX_DEPTH} levels deep", text, token.start())
     try:
-        return json.loads(text, parse_int=Number, parse_float=Number) if as_typed else json.loads(text)
+        return json.loads(text, parse_int=Number, parse_float=Number) if keep_digits else json.loads(text)
     except json.JSONDecodeError as error:
         problem = "a second JSON value starts here" if error.msg == "Extra data" else f"not valid JSON ({error.msg})"
         raise json.JSONDecodeError(problem, text, error.pos) from None
@@ -82,15 +82,20 @@ def read_objects(path: Path) -> list[Record]:
     return []
 
 
-def read_records(path: Path) -> list[Entry]:
+def changed(was: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
+    """The names of the entries that differ. One that was not stored counts as None."""
+    return [name for name in now if was.get(name) != now[name]]
+
+
+def read_records(path: Path) -> list[PlacedRecord]:
     """The entries of a JSONL file or a JSON array, with their numbers as typed."""
     return json_entries(path, read_text(path))
 
 
-def json_entries(path: Path, text: str) -> list[Entry]:
+def json_entries(path: Path, text: str) -> list[PlacedRecord]:
     """The text is one JSON value, or else one a line."""
     try:
-        document = parse_json(text, as_typed=True)
+        document = parse_json(text, keep_digits=True)
     except json.JSONDecodeError as error:
         return lines_or_error(path, text, error)
     if isinstance(document, list):
@@ -99,9 +104,9 @@ def json_entries(path: Path, text: str) -> list[Entry]:
     return [(f"{path}:{len(blank_lines) + 1}", document)]
 
 
-def lines_or_error(path: Path, text: str, error: json.JSONDecodeError) -> list[Entry]:
+def lines_or_error(path: Path, text: str, error: json.JSONDecodeError) -> list[PlacedRecord]:
     """The entries of a JSONL file. One broken value that spans many lines gets one error, and not one a line."""
-    lines = list(line_entries(path, text, as_typed=True))
+    lines = list(line_entries(path, text, keep_digits=True))
     if not lines or isinstance(lines[0][1], dict | list):
         return lines
     if not text.lstrip().startswith("[") and any(isinstance(record, dict) for _, record in lines):
@@ -109,12 +114,12 @@ def lines_or_error(path: Path, text: str, error: json.JSONDecodeError) -> list[E
     return [(f"{path}:{error.lineno}", UserError(f"{error.msg}; mend it, or write one object a line"))]
 
 
-def line_entries(path: Path, text: str, as_typed: bool = False) -> Iterator[Entry]:
+def line_entries(path: Path, text: str, keep_digits: bool = False) -> Iterator[PlacedRecord]:
     for number, line in enumerate(LINE_END.split(text), 1):
         if not line.strip():
             continue
         try:
-            record = parse_json(line, as_typed)
+            record = parse_json(line, keep_digits)
         except json.JSONDecodeError as error:
             record = UserError(f"{error.msg}; write one whole object a line")
         yield f"{path}:{number}", record
@@ -123,7 +128,7 @@ def line_entries(path: Path, text: str, as_typed: bool = False) -> Iterator[Entr
 def with_numbers(value: Any) -> Any:
     """A copy, as json.loads() would have given it.
 
-    >>> with_numbers(parse_json('{"box": [1, 2.50], "name": "7"}', as_typed=True))
+    >>> with_numbers(parse_json('{"box": [1, 2.50], "name": "7"}', keep_digits=True))
     {'box': [1, 2.5], 'name': '7'}
     """
     if isinstance(value, dict):

@@ -10,12 +10,12 @@ from typing import Any
 from cr3.data import chats, extras, options
 from cr3.data.cells import clean_text, read_answers, read_image
 from cr3.data.chats import MARKER, Chat
-from cr3.data.columns import QUESTION, Columns, is_blank, is_plain_question, plain, quoted
+from cr3.data.columns import QUESTION, Columns, is_blank, is_own_layout, normalised, quoted
 from cr3.data.records import Record, with_numbers
 from cr3.errors import UserError
 from cr3.reading.values import same_value
 from rewards import ANSWER, read_answer
-from tasks import ImageFile, Question, Row, Said, Triplet, make_question
+from tasks import ImageFile, ModelTurn, Question, Row, Triplet, make_question
 
 TRIPLET_KEYS = ("image", "caption", "neg_image", "neg_caption")
 
@@ -26,7 +26,7 @@ class Reading:
 
     needs_answers: bool = True  # a reward of the user's own may do without
     has_reward: bool = False
-    as_typed: bool = False  # without extras.py and options.py, and with exact answers: for a run that began so
+    with_extras: bool = True  # those of extras.py and options.py; a run that began without them keeps its rows
     splits: tuple[str, ...] = ("train",)  # of a data set that has several, the first of these
     kinds_of_key: tuple[str, ...] = options.KINDS
 
@@ -95,11 +95,11 @@ def parse_caption_choice(columns: Columns, folder: Path, name: str, source: str)
 
 def parse_question(columns: Columns, folder: Path, name: str, source: str, reading: Reading) -> Question:
     chat = chat_of(columns)
-    if not reading.as_typed:
+    if reading.with_extras:
         chat = extras.with_texts(chat, columns)
     answers = question_answers(columns, chat, reading.needs_answers)
     choices: tuple[str, ...] = ()
-    if not reading.as_typed:
+    if reading.with_extras:
         lines, answers, choices = options.offer(
             columns, chat.prompt, answers, reading.kinds_of_key, reading.needs_answers
         )
@@ -110,18 +110,18 @@ def parse_question(columns: Columns, folder: Path, name: str, source: str, readi
 
     images = [read_image(columns.names.get("images", "images"), image, folder) for image in chat.images]
     turns = [clean_text(columns.names["prompt"], text) for text in (*chat.history, chat.prompt)]
-    turns[1::2] = map(Said, turns[1::2])
+    turns[1::2] = map(ModelTurn, turns[1::2])
     return Question(
         id=name,
         task=clean_text("task", label(columns.get("task"), "default")),
-        parts=place_images(turns, images, strict=not is_plain_question(columns.record)),
+        parts=place_images(turns, images, strict=not is_own_layout(columns.record)),
         answer=answers[0],
         choices=choices,
         source=source,
         other_answers=tuple(answers[1:]),
         system=system_text(columns, chat),
-        reply="" if reading.as_typed else written_reply(columns, chat, answers),
-        by_value=not reading.as_typed,
+        reply=written_reply(columns, chat, answers) if reading.with_extras else "",
+        by_value=True,
         columns=columns.record,
     )
 
@@ -168,7 +168,7 @@ def written_reply(columns: Columns, chat: Chat, answers: Sequence[str]) -> str:
     """The first text with reasoning beside a right answer: the answer's own, the chat's reply, or a like column's."""
     own = chats.read_chat(columns.values["prompt"]).reply if chats.is_chat(columns.values["prompt"]) else None
     alike = [
-        cell for name, cell in columns.record.items() if plain(name) in (*QUESTION["answer"], "response", "output")
+        cell for name, cell in columns.record.items() if normalised(name) in (*QUESTION["answer"], "response", "output")
     ]
     cells: list[Any] = [chat.reply, own, *alike]
     for cell in cells:
@@ -189,7 +189,7 @@ def is_a_box(value: Any) -> bool:
 def system_text(columns: Columns, chat: Chat) -> str:
     """The chat's own, or else the column's."""
     value = columns.get("system") if is_blank(chat.system) else chat.system
-    if value is None or (is_plain_question(columns.record) and not isinstance(value, str)):
+    if value is None or (is_own_layout(columns.record) and not isinstance(value, str)):
         return ""
     return clean_text("system", value)
 
@@ -208,7 +208,7 @@ def place_images(turns: Sequence[str], images: Sequence[ImageFile], strict: bool
     left = iter(images)
     parts: list[str | ImageFile] = []
     for turn in turns:
-        first, *texts = [turn] if isinstance(turn, Said) else turn.split(MARKER)
+        first, *texts = [turn] if isinstance(turn, ModelTurn) else turn.split(MARKER)
         parts.append(first)
         for text in texts:
             parts += [next(left), text]

@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
-from cr3.data.records import Entry, Record, read_text
+from cr3.data.records import PlacedRecord, Record, read_text
 from cr3.errors import UserError
 
 Line = tuple[str, list[str], list[str]]  # where a row starts, its cells, and its lines as they stand in the file
@@ -38,7 +38,7 @@ def read_table(file: Path, *required: str) -> Iterator[tuple[str, Record]]:
         yield source, row
 
 
-def rows_under(file: Path, header: list[str], lines: Iterable[Line]) -> Iterator[Entry]:
+def rows_under(file: Path, header: list[str], lines: Iterable[Line]) -> Iterator[PlacedRecord]:
     """Without empty rows, and without columns that have no name."""
     for name in header:
         if name and header.count(name) > 1:
@@ -165,7 +165,7 @@ def cell_text(typed: object, computed: object) -> str:
     return "" if value is None else str(value)
 
 
-def read_parquet(file: Path) -> list[Entry]:
+def read_parquet(file: Path) -> list[PlacedRecord]:
     try:
         import pyarrow.parquet
     except ImportError:

@@ -9,7 +9,7 @@ from statistics import mean
 
 from cr3.errors import UserError
 from cr3.evaluation.scoring import HEADLINE, Item
-from cr3.folders import digest_of
+from cr3.outputs import digest_of
 from tasks import ImageFile
 
 MOST_OPTIONS = 26  # of a question whose options are all the answers that its task has

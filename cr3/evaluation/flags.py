@@ -8,7 +8,7 @@ from typing import Any
 
 from cr3.evaluation import benchmarks
 from cr3.evaluation.benchmarks import kind
-from cr3.folders import user_path
+from cr3.outputs import user_path
 
 
 def parse(argv: Sequence[str] | None, description: str | None = None) -> argparse.Namespace:
@@ -31,13 +31,17 @@ def parse(argv: Sequence[str] | None, description: str | None = None) -> argpars
     return args
 
 
-def settle(args: argparse.Namespace, trained_to_think: bool | None, trained_instruction: str | None) -> None:
-    """Fill in the defaults that depend on the model."""
+def fill_defaults(
+    args: argparse.Namespace, trained_to_think: bool | None, trained_instruction: str | None, trained_limit: int | None
+) -> None:
+    """Those that depend on the model."""
     if args.think is None:
         is_before_grpo = trained_to_think is None and bool(args.reward or args.batch_reward)
         args.think = bool(trained_to_think) or args.instruction is not None or is_before_grpo
     if args.think and args.instruction is None:
         args.instruction = trained_instruction
+    if args.max_new_tokens is None and args.think == trained_to_think:
+        args.max_new_tokens = trained_limit
     if args.max_new_tokens is None:
         args.max_new_tokens = 1024 if args.think else 128
     if not args.out:
@@ -74,7 +78,7 @@ def make_parser(description: str | None) -> argparse.ArgumentParser:
     add("--likelihood", action="store_true", help="take the likeliest option, and rank each pair (default: off)")
     add("--limit", **count, help="the first N questions, and the rest of their groups (default: all)")
     add("--batch-size", **count, default=32, help="questions at a time on a rank (default: 32)")
-    add("--max-new-tokens", **count, help="the longest reply (default: 1024 with --think, else 128)")
+    add("--max-new-tokens", **count, help="the longest reply (default: as trained; else 1024 with --think, or 128)")
     add("--max-pixels", **count, help="an image (default: as trained, else 262144; general benchmarks: the source's)")
     add("--cuda-graphs", **switch, default=True, help="on a GPU, decode by replaying CUDA graphs (default: on)")
     reward = parser.add_mutually_exclusive_group().add_argument

@@ -12,15 +12,15 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from cr3 import PACKAGE, SCRIPTS, folders
-from cr3.data.records import read_object, read_objects
+from cr3 import PACKAGE, SCRIPTS, outputs
+from cr3.data.records import changed, read_object, read_objects
 from cr3.errors import UserError
-from cr3.folders import Folder, digest_of
 from cr3.model import sources
-from cr3.stored import evaluations, unmarked
+from cr3.outputs import Folder, digest_of
+from cr3.stored import evaluations
 from tasks import Question
 
-REPLIES = r"rank-\d+\.jsonl"
+REPLIES = "rank-*.jsonl"
 CODE = [SCRIPTS / "policy.py", SCRIPTS / "rollout.py", PACKAGE / "data/images.py", PACKAGE / "rounding.py"]
 CODE += sorted(PACKAGE.glob("model/*.py"))
 
@@ -32,14 +32,14 @@ class Reply(NamedTuple):
 
 def lock(out: Path | None) -> contextlib.AbstractContextManager[object]:
     """Keep other commands out of the folder, if there is one."""
-    return folders.claim(out, "evaluate") if out else contextlib.nullcontext()
+    return outputs.claim(out, "evaluate") if out else contextlib.nullcontext()
 
 
 def claim(args: argparse.Namespace, loaded: Mapping[str, Sequence[object]], max_pixels: int, ranks: int) -> None:
     """A folder's results stand side by side, so they must come from the same model files and settings."""
     for name, path in args.benchmark:
         claim_result(args.out, name, path, len(loaded[name]), args.limit, asks=True)
-    model_files = sources.files_of(args.model)
+    model_files = sources.deciding_files(args.model)
     now = {
         "format_version": 1,
         "think": args.think,
@@ -54,13 +54,13 @@ def claim(args: argparse.Namespace, loaded: Mapping[str, Sequence[object]], max_
     }
     folder = Folder(args.out, "evaluate")
     file = args.out / "evaluation.json"
-    folder.check([file.name, *unmarked.named(args.out, REPLIES, inside="replies")])
+    folder.check([file.name, *outputs.named(args.out, f"replies/{REPLIES}")])
     was = now
     if has_replies(folder):
         written = file.stat().st_mtime if file.exists() else 0
         was = evaluations.upgraded(read_object(file), now, args.model, list(model_files.values()), written)
-    if changed := folders.changed(was, now):
-        flags = ", ".join(changed).replace("_", "-")
+    if differing := changed(was, now):
+        flags = ", ".join(differing).replace("_", "-")
         raise UserError(f"{args.out} holds replies made with another {flags}: choose another --out")
     folder.write(file.name, json.dumps(was | now, indent=2) + "\n")
     folder.open_logs([f"replies/rank-{rank}.jsonl" for rank in range(ranks)])
@@ -68,7 +68,7 @@ def claim(args: argparse.Namespace, loaded: Mapping[str, Sequence[object]], max_
 
 def has_replies(folder: Folder) -> bool:
     """An evaluation that failed before its first reply has no hold on the folder."""
-    has_predictions = folder.own(name for name in folder.listing() if name.endswith(".tsv"))
+    has_predictions = any(folder.owns(name) for name in folder.listing() if name.endswith(".tsv"))
     return bool(has_predictions or saved_replies(folder.path / "replies"))
 
 
@@ -89,15 +89,15 @@ def claim_result(out: Path | None, name: str, path: Path, questions: int, limit:
             "replace: choose another --out"
         )
 
-    files = folder.read().get("sources", {})
+    files = folder.notes().get("sources", {})
     source = Path(files.get(name, path)) if asks else out / predictions
-    if earlier and folder.own([predictions]) and source.exists() and not overlap(source, path):
+    if earlier and folder.owns(predictions) and source.exists() and not overlap(source, path):
         raise UserError(
             f"{out} holds the results of {name} on {source}, which would be replaced: "
             f"label this one, as in {name}-2={path}, or choose another --out"
         )
     if asks:
-        folder.update(sources=files | {name: str(path.resolve())})
+        folder.note(sources=files | {name: str(path.resolve())})
 
 
 def overlap(one: Path, other: Path) -> bool:
@@ -119,7 +119,7 @@ def keys(questions: Sequence[Question], asked: Mapping[str, Any], likelihood: bo
 def saved_replies(folder: Path) -> dict[str, Reply]:
     """Every rank's replies, by key."""
     replies = {}
-    for name in unmarked.named(folder, REPLIES):
+    for name in outputs.named(folder, REPLIES):
         for record in read_objects(folder / name):
             if not record.keys() >= {"key", "reply"}:
                 raise UserError(f"{folder} holds a line that is no saved reply: remove it, or choose another --out")

@@ -14,8 +14,8 @@ from typing import Any
 import numpy as np
 
 from cr3.errors import UserError
+from cr3.reading.free_form import Verdict, first_number, judge_open
 from cr3.reading.options import read_option
-from cr3.reading.results import Verdict, first_number, judge_open
 from cr3.reading.text import contains, final_text, only
 from cr3.reading.values import in_tags, same_value
 from tasks import Question
@@ -106,12 +106,12 @@ def judge_ocr(text: str, golds: Sequence[str], rule: str) -> Verdict:
     ('It reads x + 1', True)
     """
 
-    def plain(written: str) -> str:
+    def squeezed(written: str) -> str:
         if rule == "formula":
             return re.sub(r"[ \n]", "", written)
         return written.lower().replace("\n", " ")
 
-    right = any(plain(gold.strip()) in plain(text) for gold in golds)
+    right = any(squeezed(gold.strip()) in squeezed(text) for gold in golds)
     return text or None, right
 
 

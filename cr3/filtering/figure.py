@@ -10,7 +10,7 @@ from PIL import Image
 from cr3.data.images import load_image
 from cr3.data.records import Record
 from cr3.filtering.progress import EXAMPLES
-from cr3.folders import Folder
+from cr3.outputs import Folder
 
 SIDE = 256  # of an example's image, in pixels
 GAP = 8

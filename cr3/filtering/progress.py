@@ -7,7 +7,7 @@ from pathlib import Path
 from PIL import Image
 
 from cr3.data.records import Record
-from cr3.filtering.shards import Entry
+from cr3.filtering.shards import TripletOrError
 from tasks import Triplet
 
 OUTCOMES = ("dropped by text", "dropped by image", "unreadable", "kept")
@@ -20,7 +20,7 @@ Scorer = Callable[[Sequence[Triplet]], Iterable[float | str]]  # each triplet's 
 Triplets = dict[int, Triplet]  # by their index in the shard
 
 
-def add_captions(records: Sequence[Record], entries: Sequence[Entry], wanted: Sequence[int]) -> Triplets:
+def add_captions(records: Sequence[Record], entries: Sequence[TripletOrError], wanted: Sequence[int]) -> Triplets:
     """Give each wanted record its id and captions, or its error. Returns the wanted entries that are triplets."""
     triplets = {}
     for index in wanted:

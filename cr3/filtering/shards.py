@@ -24,14 +24,14 @@ MEMBER_NAME = re.compile(r"(.+)\.(image|neg_image|caption|neg_caption)(?:\.\w+)?
 TAR_ENDINGS = (".tar", ".tar.gz", ".tgz")
 ROWS_PER_SHARD = 256  # for a list of rows: an interruption loses at most this much work
 
-Entry = Triplet | str  # a triplet, or why it cannot be used
+TripletOrError = Triplet | str  # a triplet, or why it cannot be used
 
 
 @dataclass(frozen=True)
 class Shard:
     name: str
     version: str  # changes when its content does
-    open: Callable[[Path], list[Entry]]  # may unpack into the scratch folder that it is given
+    open: Callable[[Path], list[TripletOrError]]  # may unpack into the scratch folder that it is given
     size: int = 0  # bytes to download
     first: int = 0  # entry i is the source's row first + i * stride
     stride: int = 1
@@ -58,7 +58,7 @@ def find_shards(source: str, images: Path | None = None, keep_downloads: bool = 
     return shards
 
 
-def entry(record: Any, folder: Path, source: str) -> Entry:
+def entry(record: Any, folder: Path, source: str) -> TripletOrError:
     try:
         row = parse_row(record, folder, source)
     except (ValueError, OSError) as error:
@@ -135,13 +135,13 @@ def is_metadata(file: Path) -> bool:
     return file.name.startswith("._")
 
 
-def open_folder(name: str, files: Sequence[Path], scratch: Path) -> list[Entry]:
+def open_folder(name: str, files: Sequence[Path], scratch: Path) -> list[TripletOrError]:
     return from_members(name, {file.name: file for file in files})
 
 
-def open_tar(tar: Path, scratch: Path) -> list[Entry]:
+def open_tar(tar: Path, scratch: Path) -> list[TripletOrError]:
     files: dict[str, Path] = {}
-    broken: list[Entry] = []
+    broken: list[TripletOrError] = []
     try:
         with tarfile.open(tar, "r|*") as archive:
             for number, member in enumerate(archive):
@@ -160,7 +160,7 @@ def extract(archive: tarfile.TarFile, member: tarfile.TarInfo, target: Path) -> 
         shutil.copyfileobj(content, file)
 
 
-def from_members(shard: str, files: dict[str, Path]) -> list[Entry]:
+def from_members(shard: str, files: dict[str, Path]) -> list[TripletOrError]:
     """WebDataset's layout: KEY.image, KEY.neg_image, KEY.caption and KEY.neg_caption, in any order."""
     by_key: dict[str, dict[str, Path]] = {}
     for name in sorted(files, key=natural):
@@ -171,7 +171,7 @@ def from_members(shard: str, files: dict[str, Path]) -> list[Entry]:
     return [members_entry(shard, key, members) for key, members in by_key.items()]
 
 
-def members_entry(shard: str, key: str, members: dict[str, Path]) -> Entry:
+def members_entry(shard: str, key: str, members: dict[str, Path]) -> TripletOrError:
     source = f"{shard}: {key}"
     record = {"id": f"{shard}/{Path(key).name}"}
     try:
@@ -199,7 +199,7 @@ def hub_shards(repo: str, keep: bool) -> list[Shard]:
     return shards
 
 
-def open_download(fetch: Callable[[Path], Path], scratch: Path) -> list[Entry]:
+def open_download(fetch: Callable[[Path], Path], scratch: Path) -> list[TripletOrError]:
     return open_tar(fetch(scratch), scratch)
 
 
@@ -220,12 +220,12 @@ def list_shards(file: Path, images: Path | None) -> list[Shard]:
     return shards
 
 
-def open_list(entries: list[Entry], scratch: Path) -> list[Entry]:
+def open_list(entries: list[TripletOrError], scratch: Path) -> list[TripletOrError]:
     """A list is read when its shards are made, so nothing is left to do."""
     return entries
 
 
-def list_version(entries: Sequence[Entry]) -> str:
+def list_version(entries: Sequence[TripletOrError]) -> str:
     images = []
     texts: list[tuple[str, str, str] | None] = []
     for triplet in entries:
@@ -237,7 +237,7 @@ def list_version(entries: Sequence[Entry]) -> str:
     return version_of(images, texts)
 
 
-def list_entries(file: Path, folder: Path) -> list[Entry]:
+def list_entries(file: Path, folder: Path) -> list[TripletOrError]:
     """A bad row is counted and skipped, but a file with no good one is refused."""
     entries = [entry(record, folder, source) for source, record in read_entries(file)]
     if entries and not any(isinstance(each, Triplet) for each in entries):

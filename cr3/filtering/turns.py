@@ -12,10 +12,10 @@ from cr3.filtering.progress import Rule
 from cr3.filtering.ranks import RANK, RANKS, gather
 from cr3.filtering.sampling import Share, quotas_of, sample_of
 from cr3.filtering.saving import load_scores, save_scores, scratch_folder
-from cr3.filtering.shards import Entry, Shard
+from cr3.filtering.shards import Shard, TripletOrError
 
 # Takes a shard's entries and records, the indices of the records to complete, and a folder for images.
-FilterShard = Callable[[list[Entry], list[Record], list[int], str], None]
+FilterShard = Callable[[list[TripletOrError], list[Record], list[int], str], None]
 
 
 def take_turns(
@@ -75,7 +75,7 @@ def take_turns(
     gather(f"finished/{RANKS}", 0)  # every rank's scores are on the disk
 
 
-def open_or_resume(shard: Shard, file: Path, scratch: Path) -> tuple[list[Entry] | None, list[Record]]:
+def open_or_resume(shard: Shard, file: Path, scratch: Path) -> tuple[list[TripletOrError] | None, list[Record]]:
     """The shard's entries and records. One with saved scores stays closed, since opening may mean a download."""
     if file.exists():
         return None, load_scores(file)

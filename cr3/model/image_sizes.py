@@ -1,7 +1,7 @@
 """--max-pixels: the most pixels of an image that the model is shown.
 
 Qwen, InternVL and SmolVLM have their processor's own knobs set, so that tiles and thumbnails count too. Any other model
-is handed a shrunk image.
+is handed a shrunk image, of more than one token.
 """
 
 import math
@@ -9,7 +9,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from PIL import Image
+from PIL import Image, ImageOps
 
 from cr3.data.images import MAX_PIXELS
 from cr3.errors import UserError
@@ -20,8 +20,16 @@ Fit = Callable[[Image.Image], Image.Image]  # an image -> the one to give the pr
 def bound_images(processor: Any, config: Any, max_pixels: int) -> Fit:
     if config.model_type in KNOBS:
         return KNOBS[config.model_type](processor, config, max_pixels)
-    most_tokens(max_pixels, token_side=28)  # refuses a side that was given for the area
-    return partial(shrink, max_pixels=max_pixels)
+    most_tokens(max_pixels, max(token_side(config), 28))  # refuses a side that was given for the area
+    return lambda image: enlarge(shrink(image, max_pixels), token_side(config))
+
+
+def token_side(config: Any) -> int:
+    """The pixels across one token of an image, if the model keeps the image's size."""
+    vision = getattr(config, "vision_config", config)
+    patch = getattr(vision, "patch_size", None) or 16  # a tower that names none resizes every image
+    merged = getattr(config, "spatial_merge_size", None) or getattr(vision, "spatial_merge_size", 1)
+    return merged * (patch if isinstance(patch, int) else max(patch))
 
 
 def own_pixels(processor: Any, config: Any) -> int:
@@ -61,6 +69,17 @@ def shrink(image: Image.Image, max_pixels: int) -> Image.Image:
     return image.resize((max(1, int(image.width * scale)), max(1, int(image.height * scale))))
 
 
+def enlarge(image: Image.Image, token_side: int) -> Image.Image:
+    """Some stock forwards, such as Mistral 3's, fail on an image of a single token.
+
+    >>> enlarge(Image.new("RGB", (32, 8)), 32).size, enlarge(Image.new("RGB", (33, 8)), 32).size
+    ((64, 16), (33, 8))
+    """
+    if max(image.size) > token_side:
+        return image
+    return ImageOps.scale(image, 2 * token_side / max(image.size))
+
+
 def as_it_is(image: Image.Image) -> Image.Image:
     return image
 
@@ -84,10 +103,9 @@ def tiling(max_pixels: int, tile_side: int, token_side: int) -> tuple[int, int]:
 
 def bound_qwen_images(processor: Any, config: Any, max_pixels: int) -> Fit:
     """An image keeps its shape."""
-    token_side = config.vision_config.patch_size * config.vision_config.spatial_merge_size
-    min_pixels = min(4 * token_side**2, max_pixels // 4)
+    min_pixels = min(4 * token_side(config) ** 2, max_pixels // 4)
     processor.image_processor.size = {"shortest_edge": min_pixels, "longest_edge": max_pixels}
-    return partial(shorten_strip, most_tokens=most_tokens(max_pixels, token_side))
+    return partial(shorten_strip, most_tokens=most_tokens(max_pixels, token_side(config)))
 
 
 def shorten_strip(image: Image.Image, most_tokens: int) -> Image.Image:

@@ -6,6 +6,6 @@ mentions.py   a place where a reply names an answer, and what the words round it
 naming.py     where a reply names an option: by its letter, its text or its value
 options.py    the rules that read a choice among options
 numerals.py   numbers, however they are written
-results.py    the rules that read an open answer
+free_form.py  the rules that read an open answer
 values.py     whether two answers have one value: the rule for a user's own questions
 """

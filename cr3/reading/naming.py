@@ -8,7 +8,7 @@ from operator import attrgetter
 from cr3.reading import cues
 from cr3.reading.mentions import Span
 from cr3.reading.numerals import Numeral, as_quantity, find_numerals
-from cr3.reading.text import ALPHANUMERIC, ENDS_WHOLE, HAN, STARTS_WHOLE, plain
+from cr3.reading.text import ALPHANUMERIC, ENDS_WHOLE, HAN, STARTS_WHOLE, without_markup
 
 Options = Mapping[str, str]  # label -> text
 
@@ -47,7 +47,7 @@ OTHER_SENSE = cues.cue(  # of words that are often options
 
 def option_spans(text: str, options: Options) -> list[Span]:
     """Every place where the text may name an option. Labels come first, to win a tie."""
-    written = {label: plain(option).strip(" .;") for label, option in options.items()}
+    written = {label: without_markup(option).strip(" .;") for label, option in options.items()}
     quoted = list(text_spans(text, written))
     if any(len(label) > 1 for label in options):
         return [*word_spans(text, options), *quoted]
@@ -120,7 +120,7 @@ def in_its_own_sense(pattern: str, text: str) -> Iterator[re.Match[str]]:
 
 def quantities(options: Options) -> dict[str, Numeral]:
     """Each option's number, if they are all numbers and all differ. One option may be other, such as "Not there"."""
-    found = {label: as_quantity(plain(option)) for label, option in options.items()}
+    found = {label: as_quantity(without_markup(option)) for label, option in options.items()}
     numerals = {label: numeral for label, numeral in found.items() if numeral}
     values = {numeral.value for numeral in numerals.values()}
     return numerals if len(values) == len(numerals) >= max(2, len(options) - 1) else {}

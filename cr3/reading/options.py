@@ -8,6 +8,7 @@ import re
 from collections.abc import Sequence
 
 from cr3.reading import cues
+from cr3.reading.free_form import read_result
 from cr3.reading.mentions import (
     Mention,
     answers_of,
@@ -26,8 +27,7 @@ from cr3.reading.mentions import (
     with_second_thoughts,
 )
 from cr3.reading.naming import NOT_ON_OFFER, Options, option_spans, quantities
-from cr3.reading.results import read_result
-from cr3.reading.text import final_text, only, plain
+from cr3.reading.text import final_text, only, without_markup
 
 AFTER_A_LABEL = cues.cue(r" ?(?:[^\w ]|$|because|since|as\b|the\b)")
 AFTER_A_TEXT = cues.cue(r"[.!\n]|,? (?:because|since)")
@@ -42,7 +42,7 @@ def read_option(reply: str, options: Options) -> str | None:
     >>> read_option("The second image.", {"First": "", "Second": ""})
     'Second'
     """
-    text = plain(final_text(reply))
+    text = without_markup(final_text(reply))
     if text.removesuffix(".") in options:  # most replies, and much quicker
         return text.removesuffix(".")
     mentions = standing(find_mentions(text, option_spans(text, options)))

@@ -48,10 +48,10 @@ def final_text(reply: str) -> str:
     return after_thinking.split("<think>")[0].strip()  # unfinished thinking is no answer
 
 
-def plain(text: str) -> str:
+def without_markup(text: str) -> str:
     r"""One spelling of what can be written in many ways. A box becomes 【 】.
 
-    >>> plain(r"**So** $\boxed{\frac{1}{4} \text{ V}}$，Ｂ。")
+    >>> without_markup(r"**So** $\boxed{\frac{1}{4} \text{ V}}$，Ｂ。")
     'So 【 1/4 V】, B.'
     """
     for pattern, replacement in BEFORE_NFKC:

@@ -4,7 +4,7 @@ import re
 from fractions import Fraction
 
 from cr3.reading.numerals import find_numerals
-from cr3.reading.text import BRACED, FONT, final_text, plain
+from cr3.reading.text import BRACED, FONT, final_text, without_markup
 from rewards import read_answer
 from tasks import Question
 
@@ -88,7 +88,7 @@ def number(text: str) -> tuple[Fraction, bool] | None:
     if fraction := re.fullmatch(r"(-?) *\\[dt]?frac\s*\{([^{}]+)\}\s*\{([^{}]+)\}", text):
         top, bottom = number(fraction[1] + fraction[2]), number(fraction[3])
         return (top[0] / bottom[0], False) if top and bottom and bottom[0] else None
-    text = plain(re.sub(r"\\[dt]?frac\s*(\d)\s*(\d)", r"\\frac{\1}{\2}", text)).strip("€£¥° ")
+    text = without_markup(re.sub(r"\\[dt]?frac\s*(\d)\s*(\d)", r"\\frac{\1}{\2}", text)).strip("€£¥° ")
     text = re.sub(r"^([-+]) +", r"\1", text).removeprefix("+")
     if parts := IN_PARTS.fullmatch("a half" if text.lower() == "half" else text):
         count = number("1" if parts[1].lower() in ("a", "an") else parts[1])

@@ -13,7 +13,7 @@ from cr3.errors import UserError
 from cr3.evaluation import scoring
 from cr3.evaluation.benchmarks import kind
 from cr3.evaluation.predictions import read_predictions
-from cr3.evaluation.results import Results
+from cr3.evaluation.scoreboard import Results
 from cr3.report import seeds
 from cr3.report.runs import is_figure
 

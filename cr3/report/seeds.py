@@ -5,8 +5,7 @@ from collections.abc import Sequence
 from dataclasses import MISSING, fields
 from statistics import fmean, stdev
 
-from cr3 import folders
-from cr3.data.records import Record
+from cr3.data.records import Record, changed
 from cr3.report.runs import Run
 from cr3.stored.runs import upgraded
 from cr3.training.settings import Settings
@@ -16,7 +15,7 @@ Experiment = list[Run]  # one run for each seed
 # What config.json says of where and how a run was kept and computed, and not of what it learns. Every other entry,
 # such as the record of the code, makes another experiment: runs that are wrongly averaged would hide a result.
 INCIDENTAL = {setting.name for setting in fields(Settings) if setting.metadata.get("free")} - {"data", "val_data"}
-INCIDENTAL |= {"format_version", "device", "ranks", "versions"}
+INCIDENTAL |= {"format_version", "device", "ranks", "versions", "model_files"}
 DEFAULTS = {setting.name: setting.default for setting in fields(Settings) if setting.default is not MISSING}
 
 
@@ -39,7 +38,7 @@ def differences(configs: Sequence[Record]) -> list[str]:
     """The entries that keep these from being seeds of one experiment."""
     recipes = [recipe(config) for config in configs]
     names = dict.fromkeys(name for each in recipes for name in each)
-    return [name for name in names if any(folders.changed(each, {name: recipes[0].get(name)}) for each in recipes)]
+    return [name for name in names if any(changed(each, {name: recipes[0].get(name)}) for each in recipes)]
 
 
 def alike(runs: Sequence[Run]) -> list[list[Run]]:

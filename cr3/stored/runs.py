@@ -1,20 +1,24 @@
-"""A run's config.json, as any release wrote it."""
+"""A run's config.json, as any release wrote it, and where its checkpoints are."""
 
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from cr3.data.records import read_object
 from cr3.errors import UserError
+from cr3.outputs import numbered
 
 FORMAT_VERSION = 1
-# What some releases did not write
-UNRECORDED = {"begun_with": "0.1", "model_digests": None, "keep_best": False, "thought": "as the template"}
-DROPPED = ("compile",)
+ADAM = "adam"  # begins the names of a checkpoint's files that only a resume needs
 
 
 def is_run(folder: Path) -> bool:
     return read_object(folder / "config.json").keys() >= {"format_version", "data_fingerprint"}
+
+
+def checkpoints_of(run: Path) -> dict[int, Path]:
+    """The whole ones, by their steps, oldest first."""
+    folders = numbered(run / "checkpoints", "step-")
+    return {step: folder for step, folder in folders.items() if (folder / "progress.json").exists()}
 
 
 def read_config(folder: Path) -> dict[str, Any]:
@@ -26,13 +30,18 @@ def read_config(folder: Path) -> dict[str, Any]:
 
 
 def upgraded(config: dict[str, Any]) -> dict[str, Any]:
-    config = {"think": config.get("method") != "sft"} | config
-    return {name: value for name, value in (UNRECORDED | config).items() if name not in DROPPED}
-
-
-def is_dithered(config: Mapping[str, Any]) -> bool:
-    """Whether the run's weights have rounding.py's noise in them, so that the nearest bf16 is what it computed with."""
-    return config.get("dtype") == "bf16" and config["begun_with"] != "0.1" and not config.get("lora_rank")
+    """With what earlier releases did not record."""
+    release = config.get("begun_with", "0.1")
+    unrecorded = {
+        "release": release,
+        "seeded_split": release == "0.1",
+        "dithered": release != "0.1" and config.get("dtype") == "bf16" and not config.get("lora_rank"),
+        "think": config.get("method") != "sft",
+        "thought": "as the template",
+        "keep_best": False,
+        "model_digests": None,
+    }
+    return unrecorded | {name: config[name] for name in config if name not in ("compile", "begun_with")}
 
 
 def unrecorded_in_export(folder: Path, entries: dict[str, Any]) -> dict[str, Any]:

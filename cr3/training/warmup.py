@@ -15,25 +15,26 @@ from cr3 import fsdp
 from cr3.errors import blame
 from cr3.training.batches import Sample
 from cr3.training.learner import Learner
-from cr3.training.settings import Settings
 from rewards import TAG
 from rollout import Completion, rollout
-from tasks import Question, plain_reply
+from tasks import Question, tagged_reply
 
 BRIEFLY = "Answer with a single word or number."
 GUESS_TOKENS = 24  # room for the tags too
 
 
-def samples(learner: Learner, settings: Settings, questions: Sequence[Question], rng: random.Random) -> list[Sample]:
+def samples(
+    learner: Learner, questions: Sequence[Question], instruction: str | None, mirror: bool, rng: random.Random
+) -> list[Sample]:
     """For each of this rank's questions, a well-formed reply with each possible answer."""
     mine = fsdp.my_share(questions)
     seeds = fsdp.my_share([rng.getrandbits(62) for _ in questions])
     answers = possible_answers(learner, mine, seeds)
 
     taught = []
-    for question, options, shares in zip(mine, answers, beliefs(learner, mine, settings.mirror), strict=True):
-        prompt = learner.policy.prompt(question, settings.instruction)
-        replies = [learner.policy.processor.reply(plain_reply(answer)) for answer in options]
+    for question, options, shares in zip(mine, answers, beliefs(learner, mine, mirror), strict=True):
+        prompt = learner.policy.prompt(question, instruction)
+        replies = [learner.policy.processor.reply(tagged_reply(answer)) for answer in options]
         length = max(map(len, replies))  # one for all, or a short answer would gain on a long one
         for tokens, share in zip(replies, shares, strict=True):
             taught.append(Sample(prompt, tokens, weight=share / (len(questions) * length)))

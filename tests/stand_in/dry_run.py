@@ -28,22 +28,22 @@ from cr3.fast.gpu import graphs
 from cr3.fast.network import Network
 from cr3.fast.policy import FastPolicy
 from cr3.model.prompts import Processor
-from cr3.training import learner, memory, prepare, settings
+from cr3.training import learner, prepare, resources, settings
 from stand_in import device
 from stand_in.device import map_tensors, tensors_in
 
 STOP = 2  # random_models' end of a turn
 
 
-def dry_run(model, flags=(), ranks=1, length=0, phases=("validation", "step"), micro_batches=None):
-    """A meter.Usage for "start" and for each phase, and memory.estimate() less its allowance for the runtime.
+def dry_run(model, flags=(), ranks=1, length=0, phases=("validation", "step"), micro_batches=None, free=84e9):
+    """A meter.Usage for "start" and for each phase, and the settings that train.py takes on a GPU with `free` bytes.
 
     It takes over the process, so call it once.
 
     `model` is a key of random_models.PAPER, or a family and a config. `flags` are train.py's. Completions stop after
     `length` tokens on average, or with 0 only at --max-new-tokens. `micro_batches` keeps only the longest so many.
     """
-    gpu = stand_in.install()
+    gpu = stand_in.install(free)
     graphs.differs = lambda *_: False
     device.compute = Shapes(device.compute)
     join_absent_ranks(ranks)
@@ -56,13 +56,12 @@ def dry_run(model, flags=(), ranks=1, length=0, phases=("validation", "step"), m
 
     with tempfile.TemporaryDirectory() as folder:
         write_config(model, folder)
-        options = prepare.for_device(settings.parse(["--model", folder, "--steps", "10", *flags]), gpu)
+        options = settings.parse(["--model", folder, "--steps", "10", *flags])
         rows = write_triplets(Path(folder), max(8, options.batch_size * options.group_size // 2))
         used = {}
         processor = Processor(folder, options.max_pixels)
-        shape = prepare.shape_of(tasks.all_questions(rows), processor, options)
-        options = prepare.fit_in_memory(shape, options, gpu, val_count=0)
-        estimate = memory.estimate(shape, options, ranks, on_gpu=True) - memory.RUNTIME
+        sizes = resources.measure(processor.config, options.lora_rank, options.lora_layers, options.freeze_vision)
+        options = prepare.fit_in_memory(options, processor, sizes, gpu)
         with stand_in.measure() as used["start"]:
             trained = train.Learner(options, processor, gpu)
         if "validation" in phases:  # one batch of the longest kind of question
@@ -73,7 +72,7 @@ def dry_run(model, flags=(), ranks=1, length=0, phases=("validation", "step"), m
             mix = mixer.first_mix(options.mixing, tasks.task_names(rows))
             with stand_in.measure() as used["step"]:
                 train.train_step(trained, options, 1, mix, tasks.Deck(rows, 0, options.mirror))
-    return used, estimate
+    return used, options
 
 
 class Shapes:
@@ -188,17 +187,17 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("model", choices=random_models.PAPER)
     parser.add_argument("--ranks", type=int, default=1)
+    parser.add_argument("--free", type=float, default=84, help="GB on each GPU (default: 84, a card sold as 80 GB)")
     parser.add_argument("--length", type=int, default=150, help="a completion's mean tokens; 0: always the most")
     parser.add_argument("--phase", choices=("validation", "step"), action="append", help="default: both")
     parser.add_argument("--micro-batches", type=int, help="run only the longest N (default: all)")
     parser.add_argument("flags", nargs="*", help="train.py's, after --")
     args = parser.parse_intermixed_args()
     phases = args.phase or ("validation", "step")
-    usages, estimate = dry_run(args.model, args.flags, args.ranks, args.length, phases, args.micro_batches)
+    usages, _ = dry_run(args.model, args.flags, args.ranks, args.length, phases, args.micro_batches, args.free * 1e9)
     for phase, used in usages.items():
         held = f"peak {used.peak / 1e9:.1f} GB, then {used.live / 1e9:.1f} GB"
         print(f"{phase}: {held}; {used.launches.total()} launches, {used.waits.total()} waits")
-    print(f"estimated, for completions that never stop and without the runtime: {estimate / 1e9:.1f} GB")
 
 
 if __name__ == "__main__":

@@ -30,7 +30,7 @@ class BatchedAttention:
     """An Attend. The indices and masks are made once, for all layers."""
 
     def __init__(self, layout: list[list[int]], device: torch.device) -> None:
-        self.batches = [Batch(texts, device) for texts in like_texts(layout)]
+        self.batches = [PaddedTexts(texts, device) for texts in like_texts(layout)]
         total = sum(map(sum, layout))
         back = torch.empty(total, dtype=torch.long)  # each token's place among the batches' padded outputs
         place = 0
@@ -67,7 +67,7 @@ def like_texts(layout: list[list[int]]) -> list[list[Text]]:
     return list(by_kind.values())
 
 
-class Batch:
+class PaddedTexts:
     """Prompts, or completions. Each is padded on the right with its last token, which nothing before it sees."""
 
     def __init__(self, texts: Sequence[Text], device: torch.device) -> None:

@@ -13,7 +13,7 @@ from cr3.evaluation import controls, predictions, scoring
 from cr3.evaluation.benchmarks import kind
 from cr3.evaluation.out_folder import Reply
 from cr3.evaluation.scoring import Item
-from cr3.folders import Folder
+from cr3.outputs import Folder
 
 Results = dict[str, dict[str, Any]]  # benchmark -> metric -> value
 PROTOCOL = ("limit", "bare_word", "blind", "likelihood")  # flags that a result notes if given: they change its meaning

@@ -22,7 +22,7 @@ from cr3.reading.mentions import (
 )
 from cr3.reading.naming import text_spans
 from cr3.reading.numerals import Numeral, as_quantity, find_numerals, same_number
-from cr3.reading.text import contains, plain
+from cr3.reading.text import contains, without_markup
 
 Verdict = tuple[str | None, bool]  # what a reply says (None if that cannot be read), and whether it is right
 Rule = Callable[[Sequence[Mention]], list[Mention]]  # the numbers that stand, to those that are the answer
@@ -182,8 +182,8 @@ def judge_open(text: str, golds: Sequence[str], question: str = "") -> Verdict:
     >>> judge_open("So it comes to about $1,250.00 in all.", ["1250"]), judge_open("Not Tampa.", ["Tampa"])
     (('1250', True), ('Not Tampa.', False))
     """
-    text = plain(text)
-    numbers = {gold: as_quantity(plain(gold)) for gold in golds}
+    text = without_markup(text)
+    numbers = {gold: as_quantity(without_markup(gold)) for gold in golds}
     for gold in golds:
         if not numbers[gold] and asserts(text, gold):
             return gold, True
@@ -198,7 +198,7 @@ def judge_open(text: str, golds: Sequence[str], question: str = "") -> Verdict:
 def asserts(text: str, gold: str) -> bool:
     """A long text could hold the gold by chance, so there it must be what something is said to be."""
     stated = after_answer_is(text)
-    written = plain(gold).strip(" .")
+    written = without_markup(gold).strip(" .")
     if stated.strip(" .()【】").casefold() == written.casefold():
         return True
     spans = [replace(span, answer=gold) for span in text_spans(stated, {"": written})]
@@ -218,5 +218,5 @@ def first_number(text: str) -> str | None:
     >>> [first_number(text) for text in ("There are two, not 3.", "twenty-one", "1,000")]
     ['2', '21', '1000']
     """
-    numerals = find_numerals(plain(text))
+    numerals = find_numerals(without_markup(text))
     return numerals[0].digits if numerals else None

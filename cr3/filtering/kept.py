@@ -10,7 +10,7 @@ from cr3.data.records import Record
 from cr3.filtering.progress import EXAMPLES, OUTCOMES, Rule
 from cr3.filtering.sampling import Place
 from cr3.filtering.saving import FORMAT_VERSION
-from cr3.folders import Folder
+from cr3.outputs import Folder
 
 ERRORS_SHOWN = 5
 
