@@ -12,17 +12,33 @@ SIGNALS = [number for number in signal.Signals if number.name in ("SIGINT", "SIG
 STOP = SimpleNamespace(asked=False, at_once=False)  # no Event: a handler must not wait for a lock
 
 
+def handle(number: int, frame: Any) -> None:
+    STOP.asked = True
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    if STOP.at_once:
+        STOP.at_once = False
+        raise KeyboardInterrupt
+
+
+def free_forked_worker() -> None:
+    """A reward's worker must end when its pool ends it, even if that signal came while it was being forked."""
+    for number in SIGNALS:
+        if signal.getsignal(number) is handle:
+            signal.signal(number, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
+
+
+if hasattr(os, "fork"):
+    os.register_at_fork(
+        before=lambda: signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM]),
+        after_in_parent=lambda: signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM]),
+        after_in_child=free_forked_worker,
+    )
+
+
 @contextlib.contextmanager
 def deferred() -> Iterator[None]:
     """Inside, a signal waits for stop_if_asked() or interruptible(). A second Ctrl-C exits."""
-
-    def handle(number: int, frame: Any) -> None:
-        STOP.asked = True
-        signal.signal(signal.SIGINT, signal.SIG_DFL)
-        if STOP.at_once:
-            STOP.at_once = False
-            raise KeyboardInterrupt
-
     with contextlib.ExitStack() as undo:
         undo.callback(setattr, STOP, "asked", False)
         for number in SIGNALS:

@@ -7,6 +7,7 @@ import re
 import shutil
 import subprocess
 import sys
+import types
 from pathlib import Path
 from unittest.mock import Mock
 
@@ -238,6 +239,25 @@ def test_an_error_saves_the_last_whole_step_and_names_the_row(tiny, ranks):
     assert_same_run(Path("whole"), Path("parts"))
 
 
+TIMING_OUT = """
+import multiprocessing, time
+def reward(completion, row):
+    worker = multiprocessing.get_context("fork").Process(target=time.sleep, args=[1000])
+    worker.start()
+    worker.terminate()
+    worker.join(5)
+    status = worker.exitcode or 0
+    worker.kill()
+    return {"reward": 0, "status": status}
+"""
+
+
+def test_a_worker_that_a_reward_ends_just_ends(tiny):
+    Path("mine.py").write_text(TIMING_OUT)
+    run_ranks(1, train.main, own_flags(tiny, "run", "--steps 1 --val-data= --val-size 0"), log=Path("log").absolute())
+    assert history(Path("run"))[0]["status"] == -15 and "Traceback" not in Path("log-0").read_text()
+
+
 def test_a_run_saves_by_the_clock_too_and_names_the_mend_when_memory_runs_out(tiny, monkeypatch):
     train.main(flags(tiny("qwen"), "train.jsonl", "run", f"{SFT} --save-minutes 1e-6 --keep 9"))
     assert len(os.listdir("run/checkpoints")) == 4
@@ -315,7 +335,7 @@ def test_the_patch_has_the_edits_of_tracked_files_but_no_neighbours(monkeypatch,
         return code
 
     Path("code/venv").mkdir(parents=True)
-    for name in ("train.py", "keys.py", "reward.py", "venv/reward.py", "venv/keys.py"):
+    for name in ("train.py", "keys.py", "lazy_keys.py", "reward.py", "venv/reward.py", "venv/keys.py"):
         Path("code", name).write_text("x = 1\n")
     Path("code/.gitignore").write_text("reward.py\nvenv\n")
     for command in ("init -q", "add .", "commit -qm first"):
@@ -323,8 +343,10 @@ def test_the_patch_has_the_edits_of_tracked_files_but_no_neighbours(monkeypatch,
     assert record(0)["commit"] == git("rev-parse HEAD").strip() and record(4)["uncommitted_changes"] is False
     assert list(contents(Path("run"))) == ["code/from-step-1/code.json"] and not capsys.readouterr().out
 
-    for name in ("train.py", "keys.py", "untracked.py"):
+    for name in ("train.py", "keys.py", "lazy_keys.py", "untracked.py"):
         Path("code", name).write_text("x = 2\n")
+        if name != "lazy_keys.py":  # which the reward imports only when it is called
+            monkeypatch.setitem(sys.modules, f"loaded {name}", types.SimpleNamespace(__file__=f"code/{name}"))
     Path("code/train.py").chmod(0o640)
     assert record(4)["uncommitted_changes"] and "resumes on other code" in capsys.readouterr().out
     patch = Path("run/code/from-step-5/changes.patch").absolute()

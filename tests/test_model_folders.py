@@ -85,6 +85,8 @@ def test_generate_stops_at_the_end_of_turn_that_training_has_taught(model, run, 
 def test_weights_that_transformers_does_not_load_stay_in_the_export(model, run, layout):
     loaded = {name: tensor.clone() for name, tensor in weights(model).items()}
     head = {"mtp.fc.weight": torch.randn(8, 4).bfloat16(), "model.layers.2.norm.weight": torch.ones(8)}
+    if layout == "pytorch_model.bin":
+        head["mtp.twin.weight"] = head["mtp.fc.weight"]  # one storage
     (model / "model.safetensors").unlink()
     if layout == "one file":
         save_file(loaded | head, model / "model.safetensors")
@@ -99,6 +101,14 @@ def test_weights_that_transformers_does_not_load_stay_in_the_export(model, run, 
     exported = weights(run(more="--lr 0.01") / "model")
     assert exported.keys() == loaded.keys() | head.keys() and all(exported[name].equal(head[name]) for name in head)
     assert not exported["lm_head.weight"].equal(loaded["lm_head.weight"])
+
+
+def test_weights_files_that_transformers_does_not_read_decide_nothing(model, run):
+    save_file({"codes": torch.ones(3).to(torch.float8_e4m3fn)}, model / "model_fp8.safetensors")
+    (model / "model-00001-of-00002.safetensors").write_bytes(b"half")
+    stale = {"weight_map": {"old": "model-00001-of-00002.safetensors"}}
+    (model / "model.safetensors.index.json").write_text(json.dumps(stale))
+    assert weights(run() / "model").keys() == weights(model).keys()
 
 
 def test_a_tied_heads_stored_twin_is_not_exported_untrained(tiny, run, tmp_path):
@@ -123,9 +133,9 @@ def test_a_run_resumes_where_its_model_and_its_reward_have_moved_unchanged(model
     there.rename(here)
     with pytest.raises(SystemExit, match="--reward was"):
         go_on(here, 3, "other")
-    for file, flag in (("pay.py", "--reward"), ("base/chat_template.jinja", "--model")):
+    for file, message in (("pay.py", "--reward was"), ("base/chat_template.jinja", "chat_template.jinja of")):
         (here / file).write_text((here / file).read_text() + "\n")
-        with pytest.raises(SystemExit, match=f"{flag} was"):
+        with pytest.raises(SystemExit, match=message):
             go_on(here, 3)
 
 
@@ -143,6 +153,10 @@ def test_a_token_without_an_embedding_is_refused_only_where_it_is_used(model, ru
     with pytest.raises(SystemExit, match="no embedding"):
         ask.main([f"--model={model}", "--prompt=<move_255>"])
     assert len(history(run())) == 1
+    template = model / "chat_template.jinja"
+    template.write_text(template.read_text().replace("<|im_end|>", "<move_254>"))
+    with pytest.raises(SystemExit, match="'<move_254>', and the model has no embedding"):
+        ask.main([f"--model={model}", "--prompt=?"])
 
 
 def test_adapters_are_refused_for_new_tokens_that_they_cannot_learn_to_write(model, run, tmp_path, capsys):

@@ -94,6 +94,8 @@ def test_a_newer_torchs_checkpoint_is_not_called_damaged(run, monkeypatch):
         (step / ".metadata").write_bytes(pickle.dumps(index))
     sums = json.loads((step / "checksums.json").read_text())
     (step / "checksums.json").write_text(json.dumps(sums | {".metadata": outputs.digest_of(step / ".metadata")}))
+    with pytest.raises(SystemExit, match="are as they were saved, so other code"):
+        run("--resume")
     config = json.loads((folder / "config.json").read_text())
     (folder / "config.json").write_text(json.dumps(config | {"versions": {"torch": "9.1.0"}}))
     for start in (lambda: run("--resume"), lambda: ask.main([f"--model={step}", "--prompt=?"])):

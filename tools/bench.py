@@ -195,7 +195,7 @@ def run_ours(work: Workload, model: str, questions: list[tasks.Question], plain:
 
 def time_step(work: Workload, learner: Learner, settings: Settings, questions: list[tasks.Question]) -> Figures:
     settings = replace(Forced(**vars(settings), work=work), max_new_tokens=work.lengths())  # type: ignore[arg-type]
-    seeds = [random.getrandbits(63) for _ in questions]
+    seeds = range(len(questions))  # fixed, for some would give two equal completions
     clock.take()
     started = now()
     metrics, groups = train.grpo_step(learner, settings, questions, seeds, 1e-6)

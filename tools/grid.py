@@ -13,7 +13,7 @@ from cr3 import SCRIPTS
 from cr3.data.records import changed
 from cr3.errors import UserError
 from cr3.report.comparison import results_of
-from cr3.stored.runs import is_run
+from cr3.stored.runs import checkpoints_of, is_run
 from cr3.training import run_folder
 
 Command = list[str | Path]  # a script of this project, and its arguments
@@ -56,7 +56,15 @@ def run_trial(trial: Trial, ranks: int = 1) -> None:
     for command in trial.commands():
         run(command, ranks)
         if command[0] == "train.py" and is_run(trial.folder):
-            run_folder.retire(trial.folder)
+            retire(trial.folder)
+
+
+def retire(folder: Path) -> None:
+    """Of a finished run that will not be extended, keep the weights of the last checkpoint and of the best."""
+    best = run_folder.best_step(run_folder.accuracies_in(folder), checkpoints_of(folder))
+    run_folder.prune(folder, 1, best, keep_best=False)
+    for path in checkpoints_of(folder).values():
+        run_folder.drop_adam(path)
 
 
 def run(command: Command, ranks: int = 1) -> None:

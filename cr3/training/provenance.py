@@ -1,7 +1,7 @@
 """RUN/code/from-step-N/: the code that took a run on from step N.
 
     code.json        the commit, and digests of the source, of the reward's file and of the neighbours that it imports
-    changes.patch    `git diff HEAD`
+    changes.patch    `git diff HEAD`, of the modules that train.py has loaded
     reward/          a copy of the reward's file
 
 People publish run folders. So no neighbour is copied, nor a file that git ignores, and what is private stays so.
@@ -10,6 +10,7 @@ People publish run folders. So no neighbour is copied, nor a file that git ignor
 import json
 import os
 import subprocess
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -49,7 +50,8 @@ def record(run: Path, steps_done: int, code: dict[str, Any], reward_files: Seque
     with outputs.publishing(target) as folder:
         (folder / "code.json").write_text(json.dumps(code, indent=2) + "\n")
         names = git(*DIFF, "--name-only", "-z").split(b"\0")[:-1] if code["commit"] else []
-        edited = {SCRIPTS / os.fsdecode(name) for name in names} - {file.resolve() for file in reward_files[1:]}
+        edited = {SCRIPTS / os.fsdecode(name) for name in names} & loaded_files()
+        edited -= {file.resolve() for file in reward_files[1:]}
         if edited:
             write_copy(folder / "changes.patch", git("--literal-pathspecs", *DIFF, "--", *edited), list(edited))
         for file in reward_files[:1]:
@@ -59,10 +61,15 @@ def record(run: Path, steps_done: int, code: dict[str, Any], reward_files: Seque
         print(f"This run resumes on other code, which {target} records. It differs in: {', '.join(changed(was, code))}")
 
 
+def loaded_files() -> set[Path]:
+    files = [getattr(module, "__dict__", {}).get("__file__") for module in list(sys.modules.values())]
+    return {Path(file).resolve() for file in files if isinstance(file, str)}
+
+
 def write_copy(file: Path, content: bytes, originals: Sequence[Path]) -> None:
     """Nobody can read it who cannot read them all."""
     mode = 0o666
-    for original in filter(Path.exists, originals):
+    for original in originals:
         mode &= original.stat().st_mode | 0o600
     file.parent.mkdir(exist_ok=True)
     file.touch(mode)
