@@ -31,7 +31,7 @@ def fitted(monkeypatch, name, free, ranks=1, **flags):
 def test_the_sizes_are_those_of_the_published_model():
     config = random_models.make_config(*random_models.PAPER["Qwen2.5-VL-7B"])
     whole = 8_292_166_656  # half the bytes in its weights' index
-    assert resources.measure(config, 0, 0, False) == resources.Sizes(whole, whole, 0, 2 * 28 * 4 * 128)
+    assert resources.measure(config, 0, 0, False) == resources.Sizes(whole, whole, 0, 2 * 28 * 4 * 128, 4 * whole)
     a_layer = 2 * (3584 + 3584) + 2 * (3584 + 512) + 3 * (3584 + 18944)
     assert resources.measure(config, 16, 5, False).trained == 16 * 5 * a_layer
 

@@ -72,7 +72,6 @@ def disk_line(trials: Sequence[Trial]) -> str:
     finished = running = 0
     for settings in (settings_of(trial) for trial in trials if trial.training is not None):
         sizes = measure(config, settings.lora_rank, settings.lora_layers, settings.freeze_vision)
-        export = sizes.whole * getattr(config.dtype, "itemsize", FP32)
-        finished += export + FP32 * sizes.trained * (1 + settings.validates)
+        finished += sizes.export_bytes + FP32 * sizes.trained * (1 + settings.validates)
         running = max(running, WITH_ADAM * sizes.trained * (settings.keep + 1))
     return f"# disk, computed: {amount(finished)} at the end, and up to {amount(running)} more meanwhile"

@@ -52,9 +52,9 @@ def check_tokens_for_adapters(prompts: Sequence[str], replies: Sequence[str], pr
     embeddings = model.get_input_embeddings().weight
     head = model.get_output_embeddings().weight
     mend = "and --lora-rank does not train it. Train without adapters first: --freeze-vision saves memory"
-    for token in with_a_twin(written, head, head):
+    if token := with_a_twin(written, head, head):
         raise UserError(f"the model cannot learn to write {token!r}: its row of the output head has a twin, {mend}")
-    for token in with_a_twin(read, embeddings, embeddings[list(read.values())])[:1]:  # mere brackets may be alike
+    if token := with_a_twin(read, embeddings, embeddings[list(read.values())]):  # mere brackets may be alike
         say(f"warning: the model cannot tell {token!r} from another token of the prompts by its embedding, {mend}")
 
 
@@ -64,9 +64,9 @@ def added_tokens_in(texts: Sequence[str], processor: Processor) -> dict[str, int
     return {token: processor.added[token] for token in sorted(usable) if token in whole}
 
 
-def with_a_twin(tokens: dict[str, int], matrix: Tensor, among: Tensor) -> list[str]:
-    """The tokens whose row of the matrix is like a second one of these rows."""
+def with_a_twin(tokens: dict[str, int], matrix: Tensor, among: Tensor) -> str | None:
+    """The first token whose row of the matrix is like a second one of these rows."""
     rows = matrix[list(tokens.values())].float()
     distances = torch.cat([torch.cdist(rows, piece.float()) for piece in among.split(4096)], 1)  # [tokens, among]
     twins = (distances < ALIKE * matrix[:4096].float().norm(dim=1).mean()).sum(1) - 1
-    return [token for token, count in zip(tokens, twins, strict=True) if count > 0]
+    return next((token for token, count in zip(tokens, twins, strict=True) if count > 0), None)
