@@ -6,6 +6,7 @@ import os
 import pickle
 import random
 import shutil
+import warnings
 import weakref
 
 import pytest
@@ -227,16 +228,24 @@ def test_two_ranks_agree_on_the_best_checkpoint(tiny, data, tmp_path):
 
 
 def test_a_driver_that_is_too_old_stops_every_command_unless_the_gpu_is_hidden(run, tiny, data, tmp_path, monkeypatch):
+    def is_available():
+        reason = "The NVIDIA driver on your system is too old (found version 11040). Please update your GPU driver"
+        warnings.warn(f"CUDA initialization: {reason}", stacklevel=1)
+        return False
+
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr(torch.cuda, "is_available", is_available)
     for start in (
         run,
         lambda: run_evaluate(tiny("qwen"), data, tmp_path / "evaluation"),
         lambda: ask.main(["--model", tiny("qwen"), "--prompt", "What?"]),
         lambda: encoder("text", str(tmp_path)),
     ):
-        with pytest.raises((SystemExit, UserError), match="update the NVIDIA driver.*CUDA_VISIBLE_DEVICES"):
+        with pytest.raises((SystemExit, UserError), match=r"too old \(found version 11040\)\): update"):
             start()
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)  # torch warns only once
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    with pytest.raises(UserError, match="CUDA_VISIBLE_DEVICES"):
+        launch.has_gpu()
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     assert not launch.has_gpu()
