@@ -9,7 +9,6 @@ from pathlib import Path
 from unittest.mock import Mock
 
 import pytest
-import test_ranks
 import torch
 import transformers
 from pytest import approx
@@ -28,7 +27,7 @@ from cr3.fast.policy import FastPolicy
 from cr3.model import loading
 from cr3.model.prompts import Processor
 from helpers import flags, history, policy_of, run_ranks, weights
-from oracle import DEVICE, assert_same_gradients, noise, stock_inputs, stock_logp, stock_model
+from oracle import DEVICE, noise, stock_inputs, stock_logp, stock_model
 from policy import Policy
 
 SFT = "--method sft --steps 1 --val-size 0 --batch-size 2"
@@ -93,14 +92,6 @@ def test_qwen3s_tower_runs_once_for_the_rollout_and_the_gradient(tiny):
 def test_qwen3s_greedy_rollouts_equal_generate(tiny, changes):
     policy = test_core.learner_for(tiny("qwen3"), "qwen3", **changes).policy
     test_core.test_greedy_rollouts_equal_generate_alone_and_in_a_batch(tiny, "qwen3", policy)
-
-
-def test_qwen3_gets_the_same_gradient_on_two_ranks(tiny, tmp_path):
-    for count in (1, 2):
-        run_ranks(count, test_ranks.save_gradients, tiny("qwen3"), {"recompute": "on"}, tmp_path / str(count))
-    one, two = (torch.load(tmp_path / str(count)) for count in (1, 2))
-    for case in ("all", "first tied", "only first"):
-        assert_same_gradients(two[case], one[case])
 
 
 @pytest.mark.parametrize("family", random_models.RELATIVES)

@@ -18,7 +18,7 @@ def item(answer, options=None, rule="option", task="mmmu", question=""):
 
 def labelled_replies():
     options = {}
-    for line in Path(__file__).with_name("replies.txt").read_text("utf-8").splitlines():
+    for line in (Path(__file__).parents[1] / "replies.txt").read_text("utf-8").splitlines():
         if line.startswith("@"):
             options = dict(zip(string.ascii_uppercase, filter(None, line[2:].split(" | ")), strict=False))
         elif line and not line.startswith("#"):

@@ -309,3 +309,11 @@ def test_two_nodes_under_torchrun(tiny, scene_file, tmp_path):
     run_ranks(1, train.main, [*argv, "--out", str(tmp_path / "one")])
     one, two = ([line["loss"] for line in history(tmp_path / name) if "loss" in line] for name in ("one", "two"))
     assert len(two) == 2 and two == approx(one, rel=1e-4)
+
+
+def test_qwen3_gets_the_same_gradient_on_two_ranks(tiny, tmp_path):
+    for count in (1, 2):
+        run_ranks(count, save_gradients, tiny("qwen3"), {"recompute": "on"}, tmp_path / str(count))
+    one, two = (torch.load(tmp_path / str(count)) for count in (1, 2))
+    for case in ("all", "first tied", "only first"):
+        assert_same_gradients(two[case], one[case])
