@@ -122,6 +122,7 @@ def parse_question(columns: Columns, folder: Path, name: str, source: str, readi
         system=system_text(columns, chat),
         reply=written_reply(columns, chat, answers) if reading.with_extras else "",
         by_value=True,
+        options=options.options_of(columns) if choices else {},  # type: ignore[arg-type]
         columns=columns.record,
     )
 
