@@ -151,9 +151,9 @@ def write_scenes(folder: Path, count: int | None = None, seed: int = 0, test: in
         if not 0 <= test < len(rows):
             raise UserError(f"there are {len(rows)} triplets: give a --test from 0 to {len(rows) - 1}")
         lines = [json.dumps(row) + "\n" for row in rows]
-        (drawn / "triplets.jsonl").write_text("".join(lines[test:]))
+        (drawn / "triplets.jsonl").write_text("".join(lines[test:]), encoding="utf-8")
         if test:
-            (drawn / "test.jsonl").write_text("".join(lines[:test]))
+            (drawn / "test.jsonl").write_text("".join(lines[:test]), encoding="utf-8")
         claimed.move_in(outputs.files_in(drawn))
         if not test:
             claimed.delete(["test.jsonl"])  # an older one could hold triplets that this call gives to training

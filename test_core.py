@@ -31,7 +31,6 @@ from cr3.training.batches import Sample, pack
 from cr3.training.learner import Learner
 from cr3.training.metrics import of_groups
 from cr3.training.settings import Settings
-from helpers import history, write_lines
 from oracle import (
     DEVICE,
     assert_same_gradients,
@@ -225,6 +224,14 @@ def folder(tiny, tmp_path_factory):
     return folder
 
 
+def train_on(rows, model, folder, flags):
+    """The whole of train.py. Returns the lines of its metrics.jsonl."""
+    data, run = folder / "data.jsonl", folder / "run"
+    data.write_text("\n".join(map(json.dumps, rows)), encoding="utf-8")
+    train.main([f"--model={model}", f"--data={data}", f"--out={run}", *flags.split()])
+    return [json.loads(line) for line in (run / "metrics.jsonl").read_text(encoding="utf-8").splitlines()]
+
+
 def equation_3(text, gold, lambda_):
     well_formed = re.fullmatch(r"<think>.*</think><answer>.*</answer>", text) and text.count("think>") == 2
     right = re.findall(r"<answer>(.*?)</answer>", text) == [gold]
@@ -312,10 +319,9 @@ def test_validation_re_mixes_the_next_batches_by_equation_4(folder, tmp_path, mo
     for name, spy in calls.items():
         monkeypatch.setattr(train, name, spy)
 
-    flags = f"--model {folder}/model --data {write_lines(tmp_path / 'data.jsonl', rows)} --out {tmp_path}/run --lr 0"
-    flags += " --steps 4 --eval-every 2 --val-size 6 --alpha 0.5 --batch-size 11 --group-size 2 --max-new-tokens 20"
-    train.main(flags.split())
-    before, step_1, step_2, between, step_3, step_4, after = history(tmp_path / "run")
+    flags = "--lr 0 --steps 4 --eval-every 2 --val-size 6 --alpha 0.5"
+    flags += " --batch-size 11 --group-size 2 --max-new-tokens 20"
+    before, step_1, step_2, between, step_3, step_4, after = train_on(rows, folder / "model", tmp_path, flags)
 
     assert before["val"] == between["val"] == after["val"] == {"easy": 1, "fair": 0.5, "hard": 0}
     assert before["mix"] == approx({"easy": 1 / 3, "fair": 1 / 3, "hard": 1 / 3})
@@ -579,15 +585,13 @@ def test_reward_rises_under_grpo_and_falls_with_the_advantages_flipped(tiny, fam
     for n in range(16):
         noise(8, 8, n).point(lambda value, n=n: value // 16 + 230 * (n % 2)).save(tmp_path / f"{n}.png")
         rows.append({"images": [f"{n}.png"] * 4, "prompt": "Which?", "answer": ("dark", "light")[n % 2]})
-    (tmp_path / "data.jsonl").write_text("\n".join(map(json.dumps, rows)))
     advantages = grpo.group_advantages
     monkeypatch.setattr(grpo, "group_advantages", lambda values: sign * advantages(values))
     monkeypatch.setattr(
         rewards, "accuracy_reward", lambda text, gold: 1.0 * (text.strip().isalpha() == (gold == "dark"))
     )
-    flags = f"--model {tiny(family)} --data {tmp_path}/data.jsonl --out {tmp_path}/run --max-pixels 16384 --val-size 0"
+    flags = "--max-pixels 16384 --val-size 0"
     flags += " --lr 3e-3 --steps 30 --batch-size 4 --group-size 32 --max-new-tokens 1 --freeze-vision"
-    train.main(flags.split())
-    steps = [json.loads(line) for line in (tmp_path / "run/metrics.jsonl").read_text().splitlines()]
+    steps = train_on(rows, tiny(family), tmp_path, flags)
     assert 0.3 < steps[0]["reward"] < 0.7  # ignoring the image earns 0.5
     assert sign * (mean(step["reward"] for step in steps[-8:]) - 0.5) > 0.3

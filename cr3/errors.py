@@ -1,6 +1,7 @@
 """The one error that a user is shown, and the one place where a command ends with it."""
 
 import contextlib
+import io
 import sys
 import traceback
 from collections.abc import Iterator
@@ -13,6 +14,8 @@ class UserError(ValueError):
 @contextlib.contextmanager
 def reported() -> Iterator[None]:
     """Goes around a command's main(). Any other exception is a bug, and keeps its traceback."""
+    if isinstance(sys.stdout, io.TextIOWrapper):  # into a file or pipe, the locale's encoding may lack a character
+        sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
     try:
         yield
     except (UserError, OSError) as error:  # the system's own words, such as "Permission denied", and the file

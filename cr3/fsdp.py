@@ -8,7 +8,9 @@ ranks that have come to different calls stop with an error, and do not wait for 
 """
 
 import os
+import tempfile
 import threading
+import uuid
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -33,6 +35,17 @@ def rank() -> int:
 
 def world_size() -> int:
     return dist.get_world_size() if dist.is_initialized() else 1
+
+
+def backend(device: torch.device) -> str:
+    return "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
+
+
+def need_group(device: torch.device) -> None:
+    """FSDP needs a process group even on one rank. Nothing else does, so a laptop's run in fp32 opens no socket."""
+    if not dist.is_initialized():
+        store = dist.FileStore(os.path.join(tempfile.gettempdir(), f"cr3-{uuid.uuid4().hex}"), 1)  # deletes its file
+        dist.init_process_group(backend(device), store=store, rank=0, world_size=1)
 
 
 def say(text: str) -> None:

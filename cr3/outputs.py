@@ -224,7 +224,7 @@ def discard(partial: Path) -> None:
 def replace_text(file: Path, text: str) -> None:
     """For a name that no user's file can have. An interruption never leaves half of the file."""
     with partial_for(file) as partial:
-        partial.write_text(text, "utf-8")
+        partial.write_text(text, encoding="utf-8")
         flush(partial)
         partial.replace(file)
 
