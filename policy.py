@@ -66,6 +66,9 @@ class Policy(nn.Module):
         is_padding = torch.arange(length, device=self.device) >= lengths[:, None]
         return logp.masked_fill(is_padding, 0.0)
 
+    def logp(self, prompts: Sequence[Prompt], completions: Sequence[list[int]], temperature: float = 1.0) -> Tensor:
+        return self(prompts, completions, temperature)
+
     def start(self, prompts: Sequence[Prompt], group_size: int) -> Any:
         """Run the prompts, for G completions of each."""
         return Lanes(self, prompts, group_size)

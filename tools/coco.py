@@ -20,8 +20,8 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 from coco_files import Photo, read_photos
 from cr3 import outputs
 from cr3.errors import UserError, reported
-from cr3.evaluation.benchmark_cells import tidy
-from cr3.evaluation.sugarcrepe_files import category_files, read_rows
+from cr3.evaluation.cells import tidy
+from cr3.evaluation.files import sugarcrepe_files, sugarcrepe_rows
 from cr3.outputs import user_path
 
 CANDIDATES = 10  # the neighbours among which a held-out photo's partner is sought
@@ -116,9 +116,9 @@ def held_out_sugarcrepe(source: Path, photos: Sequence[Photo], out: Path) -> dic
     """If the source has SugarCrepe's files: their rows on these photos, by file name."""
     by_name = {photo.file.name: path_from(out / "sugarcrepe", photo.file) for photo in photos}
     files = {}
-    for file in category_files(source / "sugarcrepe"):
+    for file in sugarcrepe_files(source / "sugarcrepe"):
         kept = {}
-        for key, row in read_rows(file).items():
+        for key, row in sugarcrepe_rows(file).items():
             if row["filename"] in by_name:
                 kept[key] = row | {"filename": by_name[row["filename"]]}
         if kept:

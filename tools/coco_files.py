@@ -9,8 +9,8 @@ from typing import Any
 
 from cr3.data.records import read_json, read_records
 from cr3.errors import UserError
-from cr3.evaluation.benchmark_cells import text_cell
-from cr3.evaluation.benchmark_files import image_finder
+from cr3.evaluation.cells import text_cell
+from cr3.evaluation.files import image_finder
 
 WHERE = "cocodataset.org has val2017.zip and annotations_trainval2017.zip: unpack both into one folder"
 

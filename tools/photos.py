@@ -21,7 +21,7 @@ from cr3.errors import UserError, reported
 from cr3.evaluation import benchmarks
 from cr3.fast import features
 from cr3.outputs import user_path
-from cr3.report import comparison, photo_page
+from cr3.report import comparison
 from grid import Command
 
 MODEL = "HuggingFaceTB/SmolVLM-500M-Instruct"
@@ -37,7 +37,7 @@ RECIPE = {
 LIMITS = {"triplets": 400, "sugarcrepe": 200, "mmvp": 300}  # the most questions that a benchmark asks
 SEEDS = {"cr3": [0, 1, 2], "sft": [0, 1], "random": [0], "uniform": [0, 1], "unfiltered": [0, 1]}  # with --controls
 UNSEEDED = ("untrained", "warm-up")
-REPORTS = ["report.html", "results.md", "scores.png"]
+REPORT = "results.md"
 
 
 def trials(args: argparse.Namespace) -> Iterator[grid.Trial]:
@@ -122,16 +122,13 @@ def scored(out: Path) -> comparison.Evaluations:
     return found
 
 
-def write_reports(folder: outputs.Folder) -> None:
-    runs = scored(folder.path)
-    tables = comparison.tables(runs, list(LIMITS), against="cr3", papers={})
+def write_report(folder: outputs.Folder) -> None:
+    tables = comparison.tables(scored(folder.path), list(LIMITS), against="cr3", papers={})
     if not tables[-1].lines:
         raise UserError(f"no evaluation in {folder.path} has finished, so there is nothing to report")
-    chart = photo_page.chart(runs)
-    folder.write("results.md", comparison.markdown(tables))
-    folder.write("scores.png", chart)
-    folder.write("report.html", photo_page.page(folder.path, runs, tables, chart).encode("utf-8", "replace"))
-    print(f"\n{comparison.markdown(tables)}\nThe report is in {folder.path / 'report.html'}")
+    text = comparison.markdown(tables)
+    folder.write(REPORT, text)
+    print(f"\n{text}\nThe report is in {folder.path / REPORT}")
 
 
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
@@ -158,11 +155,11 @@ def main(argv: Sequence[str] | None = None) -> None:
     if args.mmvp:  # a wrong path should be found before hours of training
         benchmarks.load("mmvp", args.mmvp, limit=1)
     with outputs.claim(args.out, "photos") as folder:
-        folder.check(REPORTS)
+        folder.check([REPORT])
         if not args.report_only:
             check_folder(folder, args)
             run_all(args)
-        write_reports(folder)
+        write_report(folder)
 
 
 if __name__ == "__main__":

@@ -23,8 +23,8 @@ class Flags:
     reward: str | None
     max_new_tokens: int
     has_warm_up: bool
-    beta_bars_warm_up: bool
     could_mirror: bool
+    beta_bars_warm_up: bool = False
 
 
 class Watch:

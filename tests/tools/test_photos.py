@@ -14,7 +14,7 @@ import filter_data
 import photos
 import tasks
 from cr3.evaluation import benchmarks, flags
-from cr3.evaluation.predictions import write_predictions
+from cr3.evaluation.saved import write_predictions
 from cr3.report import comparison
 from cr3.training import settings
 from helpers import lines, write_lines
@@ -32,8 +32,7 @@ QUICK = {
 @pytest.fixture
 def coco_folder(tmp_path):
     write_images(tmp_path / "coco/images")
-    marked = [photo(n) | {"captions": [f"Photo <b>{n}."]} for n in range(60)]
-    write_lines(tmp_path / "coco/photos.jsonl", marked)
+    write_lines(tmp_path / "coco/photos.jsonl", [photo(n) for n in range(60)])
     (tmp_path / "coco/sugarcrepe").mkdir()
     rows = {n: {"filename": f"{n}.jpg", "caption": "A dog.", "negative_caption": "A bus."} for n in range(60)}
     write_lines(tmp_path / "coco/sugarcrepe/replace_obj.json", [rows])
@@ -64,8 +63,6 @@ def test_from_photos_to_the_report_and_again(tiny, coco_folder, ran, tmp_path, m
     photos.main(argv)
     assert ran.count("train") == 2 and ran.count("evaluate") == 8
     assert len(lines(out / "pairs/val.jsonl")) == 2
-    page = (out / "report.html").read_text()
-    assert "Photo &lt;b&gt;" in page and "Photo <b>" not in page and page.count('class="photo"') == 4
     assert "| cr3-seed-0, blind |" in (out / "results.md").read_text()
 
     ran.clear()
