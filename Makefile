@@ -1,7 +1,8 @@
 # Each target sets up what it needs in .venv. To use an environment that you have: make demo VENV=/path/to/it
 PYTHON ?= python3
 VENV ?= .venv
-BIN := $(VENV)/bin
+# bin, or on Windows Scripts
+BIN := $(VENV)/$(shell $(PYTHON) -c 'import os, sysconfig; print(os.path.basename(sysconfig.get_path("scripts")))')
 SEED ?= 0
 OUT ?= runs/demo
 DTYPE ?= $$($(BIN)/python -c 'from cr3 import launch; print(launch.fastest_dtype())')
@@ -16,6 +17,7 @@ KEEP_MEMORY := MALLOC_MMAP_MAX_=0 MALLOC_TRIM_THRESHOLD_=2000000000
 lesson: OUT = runs/lesson
 lesson: $(VENV)/.cr3-run
 	$(BIN)/python tools/lesson.py --seed $(SEED) --out $(OUT) --overwrite
+	@echo "Before the commands of docs/grpo.md, run: source $(BIN)/activate"
 
 demo: $(VENV)/.cr3-run
 	@echo "Training SmolVLM on drawn scenes, after a download of up to 1 GB. On 2 cores: a quarter of an hour with bf16, and longer without."
@@ -39,20 +41,20 @@ lint: $(VENV)/.cr3-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-$(BIN)/python:
+$(BIN):
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "cr3 needs Python 3.11 or later: set PYTHON=")'
 	$(PYTHON) -m venv $(VENV)
 
-$(VENV)/.cr3-run: requirements.txt | $(BIN)/python
-	$(BIN)/python -m pip install -r requirements.txt
+$(VENV)/.cr3-run: requirements.txt | $(BIN)
+	$(BIN)/python -m pip install -r requirements.txt pytest
 	touch $@
 
-$(VENV)/.cr3-dev: requirements.txt requirements-dev.txt | $(BIN)/python
+$(VENV)/.cr3-dev: requirements.txt requirements-dev.txt | $(BIN)
 	$(BIN)/python -m pip install -r requirements-dev.txt
 	touch $@
 
 # Exports must load under transformers 4.57 too. The tests put this folder on the path, where it shares our torch.
-$(VENV)/.cr3-transformers-4: | $(BIN)/python
+$(VENV)/.cr3-transformers-4: | $(BIN)
 	$(BIN)/python -m pip install --no-deps --no-compile --upgrade --target $(VENV)/transformers-4 \
 		transformers==4.57.6 tokenizers==0.22.2 huggingface_hub==0.36.2
 	touch $@

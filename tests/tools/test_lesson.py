@@ -6,7 +6,6 @@ import sys
 from collections import Counter
 from statistics import mean
 
-import lesson_files
 import lesson_rewards
 import pytest
 from torch.utils._pytree import tree_map
@@ -28,7 +27,7 @@ def test_the_lesson_goes_from_chance_to_right_answers_by_looking(tmp_path, capsy
     assert [float(advantage) for _, advantage, _ in shown] == pytest.approx(logged["advantages"], abs=0.01)
 
     rows = lines(tmp_path / "lesson/drawings/questions.jsonl")
-    for prompt in lesson_files.PROMPTS.values():  # the words alone earn 50%
+    for prompt in lesson.PROMPTS.values():  # the words alone earn 50%
         answers = [row["answer"] for row in rows if row["prompt"] == prompt]
         assert [answers.count(answer) for answer in set(answers)] == [len(answers) / 2] * 2
 
