@@ -29,7 +29,7 @@ demo: $(VENV)/.cr3-run
 photos: OUT = runs/photos
 photos: $(VENV)/.cr3-run
 	@test -n "$(COCO)" || { echo "Give make photos COCO=DIR. The README says where to get COCO."; exit 2; }
-	@echo "Training and testing SmolVLM-500M on photos: about an hour on 2 cores with bf16, longer without, after a 2 GB download."
+	@echo "Training and testing SmolVLM-500M on photos: over an hour on 2 cores, after a 2 GB download."
 	@echo "Ctrl-C stops, and the same command continues."
 	$(KEEP_MEMORY) $(BIN)/python tools/photos.py "$(COCO)" --out "$(OUT)"
 

@@ -385,7 +385,7 @@ def test_sampling_training_and_the_stock_forward_agree(tiny, kind, options, plai
     policy.model.model.rope_deltas = torch.tensor([[999]])  # left over from another batch; it must not matter
     prompts, limits = prompts_for(policy), [9, 1, 40, 4, 36, 2, 3, 3, 7]
     groups = rollout(policy, prompts, limits, group_size=3, seeds=[1, 2, 3])
-    trained = policy([p for p in prompts for _ in range(3)], [c.tokens for group in groups for c in group])
+    trained = policy.logp([p for p in prompts for _ in range(3)], [c.tokens for group in groups for c in group])
     for i, completion in enumerate(c for group in groups for c in group):
         assert (
             prompts[i // 3].ids.tolist() == stock_inputs(policy.processor.stock, PARTS[i // 3])["input_ids"][0].tolist()
@@ -452,7 +452,7 @@ def test_one_pass_of_the_tower_serves_the_rollout_and_the_gradient(tiny, family,
     model.load_state_dict(policy.model.state_dict())  # no picture's features may outlive the weights that made them
     for parts, prompt in zip(all_parts, prompts, strict=True):
         stock = stock_logp(model, policy.processor.stock, parts, [40, 2])
-        assert policy([prompt], [[40, 2]])[0].tolist() == approx(stock.tolist(), abs=1e-4)
+        assert policy.logp([prompt], [[40, 2]])[0].tolist() == approx(stock.tolist(), abs=1e-4)
 
 
 def test_sampling_and_training_share_a_temperature(tiny, plain):
@@ -462,7 +462,7 @@ def test_sampling_and_training_share_a_temperature(tiny, plain):
     [group] = rollout(policy, [prompt], 6, group_size=12, seeds=[0], temperature=0.2)
     assert len({c.tokens[0] for c in group}) < len({tuple(c.tokens) for c in group})
     for completion in group:
-        assert completion.logp == approx(policy([prompt], [completion.tokens], 0.2)[0].tolist(), abs=5e-4)
+        assert completion.logp == approx(policy.logp([prompt], [completion.tokens], 0.2)[0].tolist(), abs=5e-4)
     assert log_probs(torch.tensor([1.0, 4.0]).log(), temperature=2).exp().tolist() == approx([1 / 3, 2 / 3])
 
 
@@ -479,10 +479,10 @@ def test_greedy_rollouts_equal_generate_alone_and_in_a_batch(tiny, family, polic
 @torch.no_grad()
 def test_a_completion_sees_its_prompt_and_its_own_past_only(policy):
     first, other = prompts_for(policy, [PARTS[0], [noise(120, 60, 9), PARTS[0][1]]])
-    before = policy([first] * 3, [[40, 41, 42], [50, 51, 52], [60, 61, 62]])
-    after = policy([first] * 3, [[40, 41, 42], [50, 30, 52], [60, 61, 62]])
+    before = policy.logp([first] * 3, [[40, 41, 42], [50, 51, 52], [60, 61, 62]])
+    after = policy.logp([first] * 3, [[40, 41, 42], [50, 30, 52], [60, 61, 62]])
     assert ((before - after).abs() > 1e-4).tolist() == [[False] * 3, [False, True, True], [False] * 3]
-    assert (before - policy([other] * 3, [[40, 41, 42], [50, 51, 52], [60, 61, 62]])).abs().amax(1).min() > 1e-3
+    assert (before - policy.logp([other] * 3, [[40, 41, 42], [50, 51, 52], [60, 61, 62]])).abs().amax(1).min() > 1e-3
 
 
 def test_the_tower_and_the_prompt_run_once_a_group_and_logits_come_in_chunks(tiny, family, monkeypatch):
@@ -493,7 +493,7 @@ def test_the_tower_and_the_prompt_run_once_a_group_and_logits_come_in_chunks(tin
     policy.model.get_decoder().norm.register_forward_hook(lambda _, x, y: seen["decoder"].append(y.shape[1]))
     policy.model.lm_head.register_forward_hook(lambda _, x, y: seen["head"].append(len(y)))
     one, mirror = prompts_for(policy, [PARTS[1], PARTS[1][::-1]])
-    policy([one] * 3 + [mirror] * 3, COMPLETIONS[1] * 2)
+    policy.logp([one] * 3 + [mirror] * 3, COMPLETIONS[1] * 2)
     pictures = len(parts_of(one, policy.model.config).pictures)
     assert seen == {"pictures": [pictures], "decoder": [len(one) + len(mirror) + 14], "head": [4, 4, 4, 2]}
 

@@ -101,7 +101,7 @@ def test_a_run_exports_what_it_trained(tiny, scene_file, tmp_path, family):
     parts = [noise(300, 200), "Which?"]
     processor = transformers.AutoProcessor.from_pretrained(tmp_path / "model")
     expected = stock_logp(stock_model(tmp_path / "model"), processor, parts, [40, 2]).tolist()
-    assert policy([policy.processor.prompt(parts)], [[40, 2]])[0].tolist() == approx(expected, abs=1e-4)
+    assert policy.logp([policy.processor.prompt(parts)], [[40, 2]])[0].tolist() == approx(expected, abs=1e-4)
     assert stock_logp(stock_model(tiny(family, tied=True)), processor, parts, [40, 2]).tolist() != approx(expected)
 
 
@@ -145,7 +145,7 @@ def test_a_decoder_that_the_fast_policy_would_misread_gets_the_plain_one(tmp_pat
     policy = load_for_inference(Processor(folder), DEVICE, torch.float32)
     assert type(policy) is Policy and re.search(f"Using the plain policy.*{message}", capsys.readouterr().out)
     expected = stock_logp(stock_model(folder), policy.processor.stock, parts, [40, 41]).tolist()
-    assert policy([policy.processor.prompt(parts)], [[40, 41]])[0].tolist() == approx(expected, abs=1e-4)
+    assert policy.logp([policy.processor.prompt(parts)], [[40, 41]])[0].tolist() == approx(expected, abs=1e-4)
 
 
 @pytest.mark.parametrize(
@@ -156,7 +156,7 @@ def test_another_decoder_and_a_window_that_never_bites_are_accepted(tmp_path, de
     folder = internvl_around(tmp_path, decoder, **more)
     policy, parts = policy_of(folder, Processor(folder)), [noise(90, 60), "Which?"]
     expected = stock_logp(stock_model(folder), policy.processor.stock, parts, [40, 41]).tolist()
-    assert policy([policy.processor.prompt(parts)], [[40, 41]])[0].tolist() == approx(expected, abs=1e-4)
+    assert policy.logp([policy.processor.prompt(parts)], [[40, 41]])[0].tolist() == approx(expected, abs=1e-4)
 
 
 def test_qwens_window_is_seen_in_the_config(copy_of):

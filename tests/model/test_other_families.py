@@ -43,7 +43,7 @@ def test_a_padded_batch_has_the_log_probs_and_the_gradient_of_each_prompt_alone(
     said = capsys.readouterr().out
     assert "Using the plain policy" in said and "enlarges" not in said
     completions = [[40, 41, 42, 43, 44, 45, 46, 47, 2], [50], [60, 61, 2]]
-    ours = policy([policy.processor.prompt(parts) for parts in QUESTIONS], completions, 0.7)
+    ours = policy.logp([policy.processor.prompt(parts) for parts in QUESTIONS], completions, 0.7)
     ours.sum().backward()
 
     model = stock_model(folder_of(family))
@@ -80,7 +80,7 @@ def test_it_trains_resumes_exports_evaluates_and_answers(folder_of, family, rows
     policy = load_for_inference(Processor(f"{run}/checkpoints/step-2"), DEVICE, torch.float32)
     stock = transformers.AutoProcessor.from_pretrained(run / "model")
     policy.processor.start_replies(think=False)
-    ours = policy([policy.processor.prompt(QUESTIONS[0])], [[40, 2]])[0].tolist()
+    ours = policy.logp([policy.processor.prompt(QUESTIONS[0])], [[40, 2]])[0].tolist()
     assert ours == approx(stock_logp(stock_model(run / "model"), stock, QUESTIONS[0], [40, 2]).tolist(), abs=2e-4)
     model = [f"--model={run}/model", "--max-new-tokens=2"]
     evaluate.main([*model, f"--benchmark=questions={rows}", f"--out={tmp_path}/eval"])
