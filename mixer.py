@@ -2,7 +2,7 @@
 
 import math
 import random
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from statistics import mean
 
 from cr3.errors import UserError
@@ -22,32 +22,42 @@ def task_proportions(scores: Mapping[str, float], alpha: float = 0.1) -> dict[st
     return normalise(weights)
 
 
-def remix(mix: Mapping[str, float], accuracy: Mapping[str, float], alpha: float) -> dict[str, float]:
-    """Eq. 4 for the tasks of this mix. One without validation questions counts as average."""
+def remix(sizes: Mapping[str, int], accuracy: Mapping[str, float], alpha: float) -> dict[str, float]:
+    """Eq. 4 for tasks with these numbers of rows: p_i ∝ n_i / (s_i + alpha). The paper's are equally large.
+
+    A task without validation questions counts as average.
+
+    >>> remix({"large": 90, "small": 10}, {"large": 0.5, "small": 0.5}, alpha=0.1)
+    {'large': 0.9, 'small': 0.1}
+    """
     average = mean(accuracy.values())
-    scores = {task: accuracy.get(task, average) for task in mix}
-    return task_proportions(scores, alpha)
+    scores = {task: accuracy.get(task, average) for task in sizes}
+    shares = task_proportions(scores, alpha)
+    return normalise({task: sizes[task] * shares[task] for task in sizes})
 
 
-def first_mix(mixing: str, tasks: Sequence[str]) -> dict[str, float]:
+def first_mix(mixing: str, sizes: Mapping[str, int]) -> dict[str, float]:
     """The shares that --mixing starts with. A task that a fixed mix leaves out gets none.
 
-    >>> first_mix("a=3,b=1", ["a", "b", "c"])
+    >>> first_mix("a=3,b=1", {"a": 10, "b": 10, "c": 10})
     {'a': 0.75, 'b': 0.25, 'c': 0.0}
     """
-    if mixing in ("dynamic", "uniform"):
-        return normalise(dict.fromkeys(tasks, 1.0))
-    problem = f"--mixing {mixing}: give dynamic, uniform, or TASK=SHARE,... with tasks from {', '.join(tasks)}"
-    weights = dict.fromkeys(tasks, 0.0)
+    if mixing == "dynamic":
+        return normalise(sizes)
+    if mixing == "uniform":
+        return normalise(dict.fromkeys(sizes, 1.0))
+    problem = f"--mixing {mixing}: give dynamic, uniform, or TASK=SHARE,... with tasks from {', '.join(sizes)}"
+    spellings = {task.casefold(): task for task in sizes}
+    weights = dict.fromkeys(sizes, 0.0)
     for entry in mixing.split(","):
-        task, equals, number = entry.partition("=")
+        name, equals, number = entry.partition("=")
         try:
-            weights[task.strip()] = float(number) if equals else 1.0
-        except ValueError:
+            task = spellings[name.strip().casefold()]
+            weights[task] = float(number) if equals else 1.0
+        except (KeyError, ValueError):
             raise UserError(problem) from None
-    all_known = len(weights) == len(tasks)
     all_usable = all(0 <= weight < math.inf for weight in weights.values())
-    if not (all_known and all_usable and any(weights.values())):
+    if not (all_usable and any(weights.values())):
         raise UserError(problem)
     return normalise(weights)
 

@@ -170,10 +170,10 @@ def all_questions(rows: Sequence[Row], mirror: bool = False) -> list[Question]:
     return questions
 
 
-def task_names(rows: Sequence[Row]) -> list[str]:
-    """A file of questions names its own tasks. Triplets are asked in all of TASKS."""
-    named = {row.task for row in rows if isinstance(row, Question)}
-    return sorted(named) or list(TASKS)
+def task_sizes(rows: Sequence[Row]) -> dict[str, int]:
+    """The number of rows for each task. A file of questions names its own tasks, and a triplet serves all of TASKS."""
+    named = Counter(sorted(row.task for row in rows if isinstance(row, Question)))
+    return dict(named) or dict.fromkeys(TASKS, len(rows))
 
 
 class Deck:

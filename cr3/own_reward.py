@@ -17,7 +17,7 @@ from cr3 import SCRIPTS, stopping
 from cr3.data.images import load_image
 from cr3.data.records import with_numbers
 from cr3.errors import UserError
-from cr3.reading.values import accepted
+from cr3.reading.values import accepted, in_tags
 from rewards import accuracy_reward
 from tasks import Question
 
@@ -60,8 +60,10 @@ class OwnReward:
             arguments = "completions, rows" if takes_batches else "completion, row"
             raise UserError(f"{flag}: it is called as {name}({arguments}) ({error})") from None
 
-    def __call__(self, texts: Sequence[Sequence[str]], questions: Sequence[Question]) -> list[list[Terms]]:
-        """The terms of each completion of each question."""
+    def __call__(
+        self, texts: Sequence[Sequence[str]], questions: Sequence[Question], bare: bool = False
+    ) -> list[list[Terms]]:
+        """The terms of each completion of each question. With `bare`, an answer is right without its tags too."""
         completions = [text for group in texts for text in group]
         asked = [question for group, question in zip(texts, questions, strict=True) for _ in group]
         decode = functools.lru_cache(maxsize=8)(load_image)  # once a group
@@ -70,7 +72,7 @@ class OwnReward:
             returned = self.of_batch(completions, list(rows), asked)
         else:
             returned = self.of_each(completions, rows, asked)
-        scores = map(self.checked, returned, completions, asked)
+        scores = map(functools.partial(self.checked, bare=bare), returned, completions, asked)
         return [[next(scores) for _ in group] for group in texts]
 
     def of_each(self, completions: list[str], rows: Iterator["Row"], asked: list[Question]) -> list[Any]:
@@ -90,8 +92,8 @@ class OwnReward:
             raise UserError(f"{batch} returned {repr(returned)[:200]}: return a list with a dict for each")
         return list(returned)
 
-    def checked(self, returned: Any, completion: str, question: Question) -> Terms:
-        """Where the function gives no accuracy, that is Eq. 3's."""
+    def checked(self, returned: Any, completion: str, question: Question, bare: bool) -> Terms:
+        """Where the function gives no accuracy, that is what it would be without the function."""
         try:
             terms = read_terms(returned)
             if "accuracy" not in terms and not question.answer:
@@ -99,7 +101,8 @@ class OwnReward:
         except ValueError as error:
             raise UserError(self.blamed(f"returned {error}", completion, question)) from None
         if "accuracy" not in terms:
-            terms["accuracy"] = max(accuracy_reward(completion, answer) for answer in accepted(completion, question))
+            reply = in_tags(completion) if bare else completion
+            terms["accuracy"] = max(accuracy_reward(reply, answer) for answer in accepted(reply, question))
         return terms
 
     def blamed(self, problem: str, completion: str, question: Question) -> str:

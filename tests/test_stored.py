@@ -20,7 +20,7 @@ from cr3.data.dataset import fingerprint, read_data
 from cr3.evaluation import scoring
 from cr3.evaluation.predictions import read_predictions
 from cr3.model.prompts import Processor
-from cr3.training.settings import Settings
+from cr3.reading import values
 from helpers import ROOT, history, lines, policy_of, train_with_random_reward, write_lines
 
 
@@ -40,7 +40,7 @@ def train(name, more=""):
 @pytest.mark.parametrize("name", RUNS)
 def test_a_run_resumes_with_its_own_rows(name, release, monkeypatch, capsys):
     if release != "24e5c5b" and name != "sft-run":  # judged as release 0.1 did, the same rows give the same figures
-        monkeypatch.setattr(Settings, "takes_bare_replies", False)
+        monkeypatch.setattr(values, "in_tags", lambda reply: reply)
         monkeypatch.setattr(Processor, "stop_tokens", lambda *_: {2})
     folder = Path(name)
     theirs, their_groups = history(folder), lines(folder / "samples.jsonl")

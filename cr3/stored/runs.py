@@ -1,5 +1,6 @@
-"""A run's config.json, as any release wrote it, and where its checkpoints are."""
+"""A run's config.json and its validations, as any release wrote them, and where its checkpoints are."""
 
+import math
 from pathlib import Path
 from typing import Any
 
@@ -42,6 +43,17 @@ def upgraded(config: dict[str, Any]) -> dict[str, Any]:
         "model_digests": None,
     }
     return unrecorded | {name: config[name] for name in config if name not in ("compile", "begun_with")}
+
+
+def overall_accuracy(validation: dict[str, Any]) -> float:
+    """Over all held-out questions, from a validation's line of metrics.jsonl.
+
+    >>> overall_accuracy({"val": {"large": 1.0, "small": 0.0}, "val_count": {"large": 9, "small": 1}})
+    0.9
+    """
+    counts = validation["val_count"]
+    right = math.fsum(validation["val"][task] * count for task, count in counts.items())
+    return round(right / sum(counts.values()), 12)  # so that equals tie
 
 
 def unrecorded_in_export(folder: Path, entries: dict[str, Any]) -> dict[str, Any]:

@@ -16,7 +16,7 @@ from tasks import Question
 
 TAKEN = (  # by cr3's own figures, as is any name that ends in _s. A reward's term "length" is logged as "reward/length"
     "step phase tasks loss grad_norm lr skipped peak_gb kl logprob_gap clip_fraction"
-    " tied_groups length max_length cut_off entropy val val_format val_terms val_count mix"
+    " tied_groups length max_length cut_off entropy val val_reward val_format val_terms val_count mix"
 ).split()
 
 
@@ -111,6 +111,7 @@ def of_validation(questions: Sequence[Question], scores: Sequence[dict[str, floa
         accuracy[task] = mean(score["accuracy"] for asked, score in all_results if asked == task)
     metrics: dict[str, Any] = {"val": accuracy}
     terms = mean_terms([score for _, score in all_results])
+    metrics["val_reward"] = terms["reward"]
     if think and "format" in terms:
         metrics["val_format"] = terms["format"]
     own_terms = {term: terms[term] for term in terms if term not in ("reward", "accuracy", "format")}
