@@ -86,7 +86,7 @@ def check_room(width: int, height: int) -> None:
     """Ask for the memory and hand it back untouched, which takes no time."""
     needed = width * height * BYTES_A_PIXEL
     try:
-        mmap.mmap(-1, needed, flags=mmap.MAP_PRIVATE).close()
+        mmap.mmap(-1, needed, access=mmap.ACCESS_COPY).close()
     except OSError:
         need = f"{width}x{height} pixels need {needed / 1e9:.2g} GB of memory, at {BYTES_A_PIXEL} bytes each"
         raise UserError(f"{need}, which is more than this process may take; resize it") from None

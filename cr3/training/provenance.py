@@ -48,7 +48,7 @@ def record(run: Path, steps_done: int, code: dict[str, Any], reward_files: Seque
 
     target = run / f"code/from-step-{steps_done + 1}"
     with outputs.publishing(target) as folder:
-        (folder / "code.json").write_text(json.dumps(code, indent=2) + "\n")
+        (folder / "code.json").write_text(json.dumps(code, indent=2) + "\n", encoding="utf-8")
         names = git(*DIFF, "--name-only", "-z").split(b"\0")[:-1] if code["commit"] else []
         edited = {SCRIPTS / os.fsdecode(name) for name in names} & loaded_files()
         edited -= {file.resolve() for file in reward_files[1:]}

@@ -147,8 +147,15 @@ def test_a_users_own_questions_and_tasks(run, tmp_path):
         {"images": [f"{n}.png"] * (n % 3), "prompt": f"How many? {n}", "answer": n % 3, "task": "abcd"[n % 4]}
         for n in range(20)
     ]
-    last = history(run("--val-size 6", data=write_lines(tmp_path / "own.jsonl", rows)))[-1]
-    assert list(last["val"]) == list("abcd") and last["mix"] == approx(mixer.task_proportions(last["val"]))
+    data = write_lines(tmp_path / "own.jsonl", rows)
+    first, *_, last = history(run("--val-size 6", data=data))
+    trained = {task: 5 - count for task, count in last["val_count"].items()}
+    assert list(trained) == list("abcd") and len(set(trained.values())) > 1
+    assert first["mix"] == approx({task: count / 14 for task, count in trained.items()})
+    weights = {task: count / (last["val"][task] + 0.1) for task, count in trained.items()}
+    assert last["mix"] == approx({task: weight / sum(weights.values()) for task, weight in weights.items()})
+    last = history(run("--val-size 6 --mixing uniform --overwrite", data=data))[-1]
+    assert last["mix"] == dict.fromkeys("abcd", 0.25)
 
 
 @pytest.mark.parametrize(
