@@ -7,29 +7,31 @@ Scores are kept in OUT/scores, so the same command resumes, and a new threshold 
 """
 
 import argparse
+import itertools
+import random
+import shutil
 from collections.abc import Iterator, Sequence
-from functools import partial
+from contextlib import ExitStack
+from functools import cache, lru_cache, partial
+from multiprocessing.pool import AsyncResult, ThreadPool
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from cr3.data.records import Record
-from cr3.errors import reported
-from cr3.filtering import kept, progress, sampling, turns
-from cr3.filtering.decoding import score_in_batches
-from cr3.filtering.encoders import encoder
-from cr3.filtering.figure import save_figure
-from cr3.filtering.ranks import RANK
-from cr3.filtering.saving import claim_out, scores_name
-from cr3.filtering.shards import Shard, TripletOrError, find_shards
+from tqdm import tqdm
+
+from cr3.data.images import load_image
+from cr3.data.records import Record, read_json
+from cr3.errors import UserError, first_line, reported
+from cr3.filtering import saving
+from cr3.filtering.figure import EXAMPLES, save_figure
+from cr3.filtering.shards import NO_SHARD, Shard, TripletOrError, find_shards
 from cr3.outputs import user_path
 from tasks import Triplet
 
 if TYPE_CHECKING:  # --help does not wait for torch
     from torch import Tensor
 
-# The paper's thresholds, and so the defaults of --text-threshold and --image-threshold.
-TEXT_THRESHOLD = 0.7
-IMAGE_THRESHOLD = 0.75
+OUTCOMES = ("dropped by text", "dropped by image", "unreadable", "kept")
 
 
 def text_scores(name: str, triplets: Sequence[Triplet]) -> list[float]:
@@ -41,9 +43,7 @@ def text_scores(name: str, triplets: Sequence[Triplet]) -> list[float]:
     for triplet in triplets:
         captions += [triplet.caption, triplet.neg_caption]
     vectors = sbert.encode(captions, batch_size=64, normalize_embeddings=True)  # [2n, D]
-    positive = vectors[0::2]
-    negative = vectors[1::2]
-    cosine = (positive * negative).sum(1)  # [n]
+    cosine = (vectors[0::2] * vectors[1::2]).sum(1)  # [n]
     return cosine.clip(-1, 1).tolist()
 
 
@@ -59,18 +59,24 @@ def image_scores(name: str, triplets: Sequence[Triplet], batch_size: int) -> Ite
     def similarities(pairs: list["Tensor"]) -> list[float]:
         pixels = torch.cat(pairs).to(dino.device)  # [2n, 3, H, W]
         vectors = dino(pixels).pooler_output  # [2n, D]: the class token
-        positive = vectors[0::2]
-        negative = vectors[1::2]
-        cosine = torch.cosine_similarity(positive, negative)  # [n]
+        cosine = torch.cosine_similarity(vectors[0::2], vectors[1::2])  # [n]
         return cosine.clamp(-1, 1).tolist()
 
-    yield from score_in_batches(similarities, processor, triplets, batch_size)
+    decode = partial(decode_pair, processor)
+    with ThreadPool(8) as pool:  # decodes the next batch while DINOv2 works on this one
+        ahead = pool.map_async(decode, triplets[:batch_size])
+        for end in range(batch_size, len(triplets) + batch_size, batch_size):
+            batch = ahead.get()
+            ahead = pool.map_async(decode, triplets[end : end + batch_size])
+            pairs = [pair for pair in batch if not isinstance(pair, str)]
+            scores = similarities(pairs) if pairs else []
+            for pair in batch:
+                yield pair if isinstance(pair, str) else scores.pop(0)
 
 
 def outcome(record: Record, args: argparse.Namespace) -> str | None:
     """The rule: a triplet is kept if both scores reach their thresholds. None while its record needs more work."""
-    text_score = record.get("text_score", 1)  # a missing score drops nothing
-    if text_score < args.text_threshold:
+    if record.get("text_score", 1) < args.text_threshold:  # a missing score drops nothing
         return "dropped by text"
     if "error" in record:
         return "unreadable"
@@ -78,53 +84,133 @@ def outcome(record: Record, args: argparse.Namespace) -> str | None:
         return None
     if record["image_score"] < args.image_threshold:
         return "dropped by image"
-    if not progress.has_images(record, args.out):
-        return None
-    return "kept"
+    return "kept" if saving.has_images(record, args.out) else None
 
 
-def filter_shard(
-    entries: list[TripletOrError], records: list[Record], wanted: list[int], folder: str, args: argparse.Namespace
-) -> None:
-    """Complete the wanted records. Text goes first, so that the images of a pair that it drops are never decoded."""
-    rule = partial(outcome, args=args)
-    score_text = partial(text_scores, args.text_model)
+def complete(records: dict[int, Record], entries: list[TripletOrError], folder: str, args: argparse.Namespace) -> None:
+    """Add what each record lacks. Text goes first, so that the images of a pair that it drops are never decoded."""
+    triplets = {}
+    for index, record in records.items():
+        entry = entries[index]
+        if isinstance(entry, Triplet):
+            triplets[index] = entry
+            record.update(id=entry.id, caption=entry.caption, neg_caption=entry.neg_caption)
+        else:
+            record["error"] = entry
 
-    def score_images(triplets: Sequence[Triplet]) -> Iterator[float | str]:
-        return image_scores(args.image_model, triplets, args.batch_size)
+    def having(wanted: str | None) -> list[int]:
+        return [index for index in triplets if outcome(records[index], args) == wanted]
 
-    triplets = progress.add_captions(records, entries, wanted)
-    progress.add_text_scores(records, triplets, score_text)
-    progress.add_image_scores(records, triplets, score_images, rule)
-    progress.add_images(records, triplets, rule, args.out, folder)
+    todo = [index for index in triplets if "text_score" not in records[index]]
+    texts = text_scores(args.text_model, [triplets[index] for index in todo])
+    for index, text_score in zip(todo, texts, strict=True):
+        records[index]["text_score"] = text_score
 
+    todo = [index for index in having(None) if "image_score" not in records[index]]
+    images = image_scores(args.image_model, [triplets[index] for index in todo], args.batch_size)
+    for index, score in zip(todo, images, strict=True):
+        records[index]["error" if isinstance(score, str) else "image_score"] = score
 
-def filter_all(shards: Sequence[Shard], args: argparse.Namespace) -> Iterator[tuple[Shard, int]]:
-    """Filter one shard after another, until the sample is full. Yields each with its share of the sample."""
-    return turns.take_turns(
-        shards,
-        size=args.sample,
-        seed=args.seed,
-        out=args.out,
-        scores_file=partial(scores_file, args=args),
-        rule=partial(outcome, args=args),
-        filter_shard=partial(filter_shard, args=args),
-    )
-
-
-def summarise(used: Sequence[tuple[Shard, int]], args: argparse.Namespace) -> None:
-    """Write triplets.jsonl, in the source's order, with filter.json and filter.png, and print the counts."""
-    sample = sampling.read_sample(used, args.seed, partial(scores_file, args=args))
-    summary = kept.tally(sample, partial(outcome, args=args))
-    kept.save(summary, args.out, settings=vars(args))
-    thresholds = {"text": args.text_threshold, "image": args.image_threshold}
-    save_figure(summary.scores, thresholds, summary.examples, args.out)
-    kept.show(summary, args.out)
+    to_draw = having("dropped by image")[:EXAMPLES]  # in filter.png
+    for index in having(None) + to_draw:
+        records[index] |= saving.copy_images(triplets[index], args.out, f"{folder}/{index}")
 
 
-def scores_file(shard: Shard, args: argparse.Namespace) -> Path:
-    name = scores_name(shard, args.text_model, args.image_model)
-    return args.out / "scores" / name
+def filter_sample(shards: Sequence[Shard], scratch: Path, args: argparse.Namespace) -> list[Record]:
+    """The sample's records, in the source's order. It is whole shards in a random order, and a part of one more.
+
+    In each turn, every rank takes one shard. One that has all of its scores stays closed, and is not downloaded.
+    """
+    from cr3 import fsdp
+
+    rank = fsdp.rank()
+    order = random.Random(args.seed).sample(shards, len(shards))
+    order += [NO_SHARD] * (-len(order) % fsdp.world_size())  # the last turn may have too few
+    mine = order[rank :: fsdp.world_size()]
+    files = [saving.scores_file(args.out, shard, args.text_model, args.image_model) for shard in mine]
+
+    @lru_cache(2)
+    def unpack(turn: int) -> AsyncResult[list[TripletOrError]]:
+        return pool.apply_async(mine[turn].read, [scratch / f"{rank}-{turn}"])
+
+    sample = []
+    left = args.sample
+    total = args.sample if shards[0].size else None  # a local source may be far smaller than the sample
+    with ThreadPool(1) as pool, tqdm(total=total, unit=" triplets", disable=rank > 0) as bar:
+        for turn, (shard, file) in enumerate(zip(mine, files, strict=True)):
+            records = read_json(file)["records"] if file.exists() else [{} for _ in unpack(turn).get()]
+            counts = fsdp.gather(len(records))
+            quota = max(0, left - sum(counts[:rank]))
+            taken = min(left, sum(counts))
+            left -= taken
+            if left and turn + 1 < len(mine) and not files[turn + 1].exists():
+                unpack(turn + 1)  # which downloads while this shard is scored
+
+            shuffled = random.Random(f"{args.seed}/{shard.name}").sample(range(len(records)), len(records))
+            wanted = {index: records[index] for index in sorted(shuffled[:quota])}
+            if any(outcome(record, args) is None for record in wanted.values()):
+                complete(wanted, unpack(turn).get(), f"images/{file.stem}", args)
+                saving.save_scores(file, shard, records)
+            sample += [(shard.place_of(index), record) for index, record in wanted.items()]
+            shutil.rmtree(scratch / f"{rank}-{turn}", ignore_errors=True)
+            bar.update(taken)
+            if not left:
+                break
+    return [record for _, record in sorted(itertools.chain(*fsdp.gather(sample)))]
+
+
+def summarise(sample: Sequence[Record], args: argparse.Namespace) -> None:
+    """Write triplets.jsonl, filter.json and filter.png, and print the counts."""
+    by_outcome: dict[str, list[Record]] = {name: [] for name in OUTCOMES}
+    for record in sample:
+        by_outcome[outcome(record, args) or "unreadable"].append(record)
+    counts = {"read": len(sample)} | {name: len(records) for name, records in by_outcome.items()}
+    errors = [record.get("error", "") for record in by_outcome["unreadable"]]
+    if len(errors) == len(sample):
+        raise UserError(f"no triplet of {args.source} can be read. {errors[0] if errors else 'It is empty'}")
+    saving.save_result(args.out, by_outcome["kept"], {"settings": vars(args), "counts": counts, "unreadable": errors})
+    save_figure(by_outcome, args.text_threshold, args.image_threshold, args.out)
+
+    for error in errors[:5]:
+        print(f"skipped {error}")
+    for name, count in counts.items():
+        print(f"{name:17}{count:9,}")
+    print(f"In {args.out}: triplets.jsonl, filter.png, and in filter.json what was skipped and why")
+    if not counts["kept"]:
+        print("warning: nothing was kept. Look at the histograms, and lower --text-threshold or --image-threshold")
+
+
+@cache
+def encoder(kind: str, name: str) -> Any:
+    """SBERT for "text", else DINOv2's processor and model. A run that has all of its scores loads neither."""
+    import transformers
+
+    from cr3.launch import choose_device
+
+    transformers.logging.disable_progress_bar()
+    device = str(choose_device())
+    try:
+        if kind == "text":
+            from sentence_transformers import SentenceTransformer
+
+            return SentenceTransformer(name, device=device)
+        processor = transformers.AutoImageProcessor.from_pretrained(name)
+        return processor, transformers.AutoModel.from_pretrained(name).to(device)
+    except Exception as error:  # the hub client's errors have no common base
+        advice = f"check the name and the network ({first_line(error)})"
+        raise UserError(f"cannot load --{kind}-model {name}: {advice}") from error
+
+
+def decode_pair(processor: Any, triplet: Triplet) -> "Tensor | str":
+    """Both images as pixels [2, 3, H, W], or why they cannot be used."""
+    try:
+        image, neg_image = map(load_image, triplet.images)
+    except UserError as error:
+        return f"{triplet.source}: {error}"
+    if image == neg_image:
+        return f"{triplet.source}: the two images are equal"
+    inputs = processor(images=[image, neg_image], return_tensors="pt")
+    return inputs["pixel_values"]
 
 
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
@@ -138,8 +224,8 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--out", Path("data"), "folder for triplets.jsonl, images/, scores/ and filter.png")
     add("--sample", 185_000, "triplets to read")
     add("--seed", 0, "which ones")
-    add("--text-threshold", TEXT_THRESHOLD, "the least cosine similarity of the captions")
-    add("--image-threshold", IMAGE_THRESHOLD, "the least cosine similarity of the images")
+    add("--text-threshold", 0.7, "the least cosine similarity of the captions")
+    add("--image-threshold", 0.75, "the least cosine similarity of the images")
     add("--text-model", "sentence-transformers/all-mpnet-base-v2", "the paper does not say which SBERT")
     add("--image-model", "facebook/dinov2-base", "nor which DINOv2")
     add("--batch-size", 16, "pairs of images at a time")
@@ -159,13 +245,15 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
 def main(argv: Sequence[str] | None = None) -> None:
     args = parse(argv)
     shards = find_shards(args.source, args.images, args.keep_downloads)
-    order = sampling.random_order(shards, args.seed)
-    with claim_out(args.out, args.source, shards):
-        if RANK == 0:
-            sampling.print_plan(order, args.sample, args.seed, args.keep_downloads)
-        used = list(filter_all(order, args))
-        if RANK == 0:
-            summarise(sampling.source_order(used, shards), args)
+    from cr3 import fsdp, launch
+
+    with ExitStack() as held, launch.ranks():  # rank 0 holds the folder until all ranks have ended
+        scratch = fsdp.on_first_rank(lambda: held.enter_context(saving.claim(args.out, args.source, shards)))
+        fsdp.say(f"Sampling up to {args.sample:,} triplets from {len(shards)} shard(s) with seed {args.seed}")
+        if size := sum(shard.size for shard in shards) / len(shards):
+            fsdp.say(f"Download: about {size / 1e6:,.0f} MB a shard, until the sample is full")
+        sample = filter_sample(shards, scratch, args)
+        fsdp.on_first_rank(lambda: summarise(sample, args))
 
 
 if __name__ == "__main__":

@@ -165,20 +165,12 @@ def test_a_folder_in_use_is_refused(do, tmp_path, function):
     assert not contents(tmp_path / "out")
 
 
-def filter_as_a_rank(*arguments):
-    from cr3.filtering import ranks, saving, turns
-
-    for module in (sys.modules["filter_data"], ranks, saving, turns):  # the fork server may have imported them
-        module.RANK, module.RANKS = int(os.environ["RANK"]), 2
-    run_filter(*arguments)
-
-
 def test_the_filters_ranks_are_one_owner(data, tmp_path):
     out = tmp_path / "out"
     with outputs.claim(out, "filter"):
-        assert exit_codes(start_ranks(2, filter_as_a_rank, None, data, out)) == [1, 1]
+        assert exit_codes(start_ranks(2, run_filter, None, data, out)) == [1, 1]
     assert [path.name for path in out.iterdir()] in ([], [".cr3.lock"])
-    assert exit_codes(start_ranks(2, filter_as_a_rank, None, data, out)) == [0, 0]
+    assert exit_codes(start_ranks(2, run_filter, None, data, out)) == [0, 0]
     assert len(lines(out / "triplets.jsonl")) == 3 and not list(out.glob("cr3-partial*"))
 
 

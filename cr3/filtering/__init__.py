@@ -1,1 +1,1 @@
-"""The machinery of filter_data.py: its sample, its saved scores, its ranks and its summary."""
+"""What filter_data.py needs besides the paper: its shards, its folder and its figure."""

@@ -1,4 +1,4 @@
-"""The filter's output folder: whether it may be used, and the file of scores that each shard has in it.
+"""The filter's output folder: whether it may be used, and the files in it.
 
 The files in scores/ and images/ are named by a digest of their shard, so none can be a user's. The results are listed
 in the folder's marker (cr3/outputs.py).
@@ -7,52 +7,43 @@ in the folder's marker (cr3/outputs.py).
 import contextlib
 import hashlib
 import json
+import shutil
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from PIL import Image
+
 from cr3 import outputs
-from cr3.data.records import Record, read_json, read_object, read_objects
+from cr3.data.records import Record, read_object, read_objects
 from cr3.errors import UserError
-from cr3.filtering.ranks import RANK, follow_first_rank
 from cr3.filtering.shards import Shard
 from cr3.outputs import Folder
+from tasks import Triplet
 
 FORMAT_VERSION = 1
-RESULTS = ("triplets.jsonl", "filter.json", "filter.png")
+IMAGE_KEYS = ("image", "neg_image")
 
 
 @contextlib.contextmanager
-def claim_out(out: Path, source: str, shards: Sequence[Shard]) -> Iterator[None]:
-    """Rank 0 holds the folder for all ranks, and the others touch nothing until it does."""
-    with contextlib.ExitStack() as held:
-        with follow_first_rank(f"rank 0 could not use {out}"):
-            if RANK == 0:
-                folder = held.enter_context(outputs.claim(out, "filter"))
-                check_out(out, source, shards)
-                folder.note(source=full_name(source))
-                held.enter_context(outputs.partial_for(out / "shards"))
-        yield
+def claim(out: Path, source: str, shards: Sequence[Shard]) -> Iterator[Path]:
+    """Hold the folder, unless the result would replace the source, another source's rows or a user's file.
 
-
-def scratch_folder(out: Path, rank: int) -> Path:
-    """Where a rank unpacks its shard."""
-    return outputs.partial_path(out / "shards") / str(rank)
-
-
-def check_out(out: Path, source: str, shards: Sequence[Shard]) -> None:
-    """Raise if the result would replace the source, another source's rows, or a file that the filter did not make."""
+    Yields a path for the ranks to unpack their shards under.
+    """
     target = out / "triplets.jsonl"
-    same_name = shards[0].name.startswith(target.name)
-    if same_name and Path(full_name(source)) in (target.resolve(), out.resolve()):
-        raise UserError(f"{target} is both the source and the result: choose another --out")
-    folder = Folder(out, "filter")
-    if not folder.marker.exists() and is_as_filtered(out):  # the first release wrote no marker
-        folder.note(files=folder.listing() | {target.name: [outputs.digest_of(target)]})
-    folder.check(RESULTS)
-    settings = read_object(out / "filter.json").get("settings", {})
-    earlier = folder.notes().get("source") or full_name(settings.get("source", source))
-    if earlier != full_name(source) and not has_rows_of(target, shards, settings):
-        raise UserError(f"{target} holds the rows of {earlier}, which would be replaced: choose another --out")
+    with outputs.claim(out, "filter") as folder:
+        if shards[0].name.startswith(target.name) and Path(full_name(source)) in (target.resolve(), out.resolve()):
+            raise UserError(f"{target} is both the source and the result: choose another --out")
+        if not folder.marker.exists() and is_as_filtered(out):  # the first release wrote no marker
+            folder.note(files=folder.listing() | {target.name: [outputs.digest_of(target)]})
+        folder.check([target.name, "filter.json", "filter.png"])
+        settings = read_object(out / "filter.json").get("settings", {})
+        earlier = folder.notes().get("source") or full_name(settings.get("source", source))
+        if earlier != full_name(source) and not has_rows_of(target, shards, settings):
+            raise UserError(f"{target} holds the rows of {earlier}, which would be replaced: choose another --out")
+        folder.note(source=full_name(source))
+        with outputs.partial_for(out / "shards") as scratch:
+            yield scratch
 
 
 def is_as_filtered(out: Path) -> bool:
@@ -78,23 +69,44 @@ def full_name(source: str) -> str:
 def has_rows_of(result: Path, shards: Sequence[Shard], settings: dict[str, str]) -> bool:
     """Whether all of an earlier result came from these shards, as when the source has moved."""
     models = settings.get("text_model", ""), settings.get("image_model", "")
-    names = {Path(scores_name(shard, *models)).stem for shard in shards}
+    names = {scores_file(result.parent, shard, *models).stem for shard in shards}
     return all(Path(row["image"]).parent.name in names for row in read_objects(result))
 
 
-def scores_name(shard: Shard, text_model: str, image_model: str) -> str:
-    """A file name that changes with whatever the scores depend on, and not with the thresholds."""
+def scores_file(out: Path, shard: Shard, text_model: str, image_model: str) -> Path:
+    """Its name changes with whatever the scores depend on, and not with the thresholds."""
     identity = json.dumps([shard.name, shard.version, text_model, image_model])
     digest = hashlib.sha256(identity.encode()).hexdigest()
-    return f"{digest[:16]}.json"
-
-
-def load_scores(file: Path) -> list[Record]:
-    """A record for each entry of the shard. It is empty if the entry has never been sampled."""
-    return read_json(file)["records"]
+    return out / "scores" / f"{digest[:16]}.json"
 
 
 def save_scores(file: Path, shard: Shard, records: Sequence[Record]) -> None:
+    """A record for each entry of the shard. It is empty if the entry has never been sampled."""
     content = {"format_version": FORMAT_VERSION, "shard": shard.name, "records": records}
-    file.parent.mkdir(parents=True, exist_ok=True)
+    file.parent.mkdir(exist_ok=True)
     outputs.replace_text(file, json.dumps(content))
+
+
+def copy_images(triplet: Triplet, out: Path, stem: str) -> dict[str, str]:
+    """Returns the copies' names in `out`. Their endings go by the content, since a shard's names do not tell."""
+    (out / stem).parent.mkdir(parents=True, exist_ok=True)
+    names = {}
+    for key in IMAGE_KEYS:
+        original = getattr(triplet, key)
+        with Image.open(original) as image:
+            names[key] = f"{stem}-{key}.{image.format}".lower()
+        shutil.copyfile(original, out / names[key])
+    return names
+
+
+def has_images(record: Record, out: Path) -> bool:
+    """Whether both images were copied, and are still there."""
+    return all(key in record and (out / record[key]).exists() for key in IMAGE_KEYS)
+
+
+def save_result(out: Path, kept: Sequence[Record], summary: Record) -> None:
+    folder = Folder(out, "filter")
+    lines = [json.dumps(record, ensure_ascii=False) + "\n" for record in kept]
+    folder.write("triplets.jsonl", "".join(lines))
+    text = json.dumps({"format_version": FORMAT_VERSION} | summary, indent=2, default=str)
+    folder.write("filter.json", text + "\n")

@@ -1,21 +1,24 @@
-"""Raw triplets, wherever they are, as shards that can be opened one at a time. No torch."""
+"""Raw triplets as shards that are read one at a time: tars here or on the hub, unpacked tars, or a list of rows."""
 
+import errno
 import hashlib
 import math
 import re
 import shutil
 import tarfile
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+import huggingface_hub
+import tenacity
+
 from cr3.data.datasets_library import HUB_NAME
 from cr3.data.files import read_entries
 from cr3.data.rows import parse_row
-from cr3.errors import UserError
-from cr3.filtering import hub
+from cr3.errors import UserError, first_line
 from tasks import Triplet
 
 MEMBERS = ("image", "neg_image", "caption", "neg_caption")
@@ -23,23 +26,29 @@ MEMBERS = ("image", "neg_image", "caption", "neg_caption")
 MEMBER_NAME = re.compile(r"(.+)\.(image|neg_image|caption|neg_caption)(?:\.\w+)?")
 TAR_ENDINGS = (".tar", ".tar.gz", ".tgz")
 ROWS_PER_SHARD = 256  # for a list of rows: an interruption loses at most this much work
+ATTEMPTS = 6  # of a request to the hub, with waits of 1, 2, 4, 8 and 16 seconds
 
 TripletOrError = Triplet | str  # a triplet, or why it cannot be used
 
 
 @dataclass(frozen=True)
 class Shard:
+    number: int  # in the source
     name: str
-    version: str  # changes when its content does
-    open: Callable[[Path], list[TripletOrError]]  # may unpack into the scratch folder that it is given
+    version: str  # changes when its content does. With the name, it is the key of saved scores
+    read: Callable[[Path], list[TripletOrError]]  # may unpack into a new folder at this path
     size: int = 0  # bytes to download
-    first: int = 0  # entry i is the source's row first + i * stride
-    stride: int = 1
-    fetch: Callable[[Path], object] | None = None  # downloads it ahead of open(), with the same folder
+    is_dealt: bool = False  # a list's rows go to its shards in turn, like cards
+
+    def place_of(self, index: int) -> tuple[int, int]:
+        """Sorts entries as the source has them."""
+        return (index, self.number) if self.is_dealt else (self.number, index)
+
+
+NO_SHARD = Shard(-1, "", "", lambda scratch: [])
 
 
 def find_shards(source: str, images: Path | None = None, keep_downloads: bool = False) -> list[Shard]:
-    """The shards of a hub data set, a list of rows, a tar or a folder."""
     path = Path(source).expanduser()
     if not path.exists():
         names_a_file = source.endswith((*TAR_ENDINGS, ".json", ".jsonl", ".csv", ".parquet"))
@@ -50,9 +59,8 @@ def find_shards(source: str, images: Path | None = None, keep_downloads: bool = 
         shards = list_shards(path, images)
     else:
         shards = local_shards(path)
-        listed = path / "triplets.jsonl"
-        if not shards and listed.exists():
-            shards = list_shards(listed, images)
+        if not shards and (path / "triplets.jsonl").exists():
+            shards = list_shards(path / "triplets.jsonl", images)
     if not shards:
         raise UserError(f"{source} holds no triplets: expected tars, files named KEY.image and so on, or JSON rows")
     return shards
@@ -83,47 +91,49 @@ def natural(name: object) -> list[Any]:
 
 def version_of(files: Sequence[Any], text: object = "") -> str:
     """A hash of the text, and of the files' names, sizes and times."""
-    stats = []
-    for file in files:
-        if file.is_file():
-            stat = file.stat()
-            stats.append((file.name, stat.st_size, stat.st_mtime_ns))
-    content = repr((stats, text))
-    return hashlib.sha256(content.encode()).hexdigest()
+    stats = [(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in files if file.is_file()]
+    return hashlib.sha256(repr((stats, text)).encode()).hexdigest()
 
 
-# Tars and folders, in WebDataset's layout.
+# A list of rows
+
+
+def list_shards(file: Path, images: Path | None) -> list[Shard]:
+    """A data file of triplets. A bad row is counted and skipped, but a file with no good one is refused."""
+    folder = images or file.absolute().parent
+    entries = [entry(record, folder, source) for source, record in read_entries(file)]
+    if entries and not any(isinstance(each, Triplet) for each in entries):
+        raise UserError(f"{file} holds no triplets. {entries[0]}")
+    count = math.ceil(len(entries) / ROWS_PER_SHARD)
+    return [list_shard(file, number, entries[number::count]) for number in range(count)]
+
+
+def list_shard(file: Path, number: int, entries: list[TripletOrError]) -> Shard:
+    images = [image for each in entries if isinstance(each, Triplet) for image in each.images]
+    texts = [(each.id, each.caption, each.neg_caption) if isinstance(each, Triplet) else None for each in entries]
+    name = f"{file.name} part {number + 1}"
+    return Shard(number, name, version_of(images, texts), lambda scratch: entries, is_dealt=True)
+
+
+# WebDataset's layout: KEY.image, KEY.neg_image, KEY.caption and KEY.neg_caption, in any order
 
 
 def local_shards(path: Path) -> list[Shard]:
-    """A shard for each folder that holds members, then one for each tar."""
+    """A shard for each folder that holds members, then one for each tar that was not unpacked into one of those."""
     files = [path] if path.is_file() else sorted(path.rglob("*"), key=natural)
     folders: dict[Path, list[Path]] = {}
     for file in files:
         if MEMBER_NAME.fullmatch(file.name):
             folders.setdefault(file.parent, []).append(file)
+    unpacked = {*folders, *(folder.parent for folder in folders)}
 
-    shards = []
+    shards: list[Shard] = []
     for folder, members in folders.items():
-        opener = partial(open_folder, folder.name, members)
-        shards.append(Shard(folder.name, version_of(members), opener))
-    for tar in packed_tars(files, folders):
-        opener = partial(open_tar, tar)
-        shards.append(Shard(tar.name, version_of([tar]), opener))
-    return shards
-
-
-def packed_tars(files: Sequence[Path], folders: Iterable[Path]) -> list[Path]:
-    """The tars among the files, except any that was unpacked into one of the folders: it would be a duplicate."""
-    unpacked = set()
-    for folder in folders:
-        unpacked |= {folder, folder.parent}
-    tars = []
+        shards.append(Shard(len(shards), folder.name, version_of(members), partial(read_folder, folder, members)))
     for file in files:
-        is_tar = file.name.endswith(TAR_ENDINGS) and not is_metadata(file)
-        if is_tar and file.parent / tar_stem(file) not in unpacked:
-            tars.append(file)
-    return tars
+        if file.name.endswith(TAR_ENDINGS) and not is_metadata(file) and file.parent / tar_stem(file) not in unpacked:
+            shards.append(Shard(len(shards), file.name, version_of([file]), partial(read_tar, file)))
+    return shards
 
 
 def tar_stem(tar: Path) -> str:
@@ -135,111 +145,119 @@ def is_metadata(file: Path) -> bool:
     return file.name.startswith("._")
 
 
-def open_folder(name: str, files: Sequence[Path], scratch: Path) -> list[TripletOrError]:
-    return from_members(name, {file.name: file for file in files})
+def read_folder(folder: Path, members: Sequence[Path], scratch: Path) -> list[TripletOrError]:
+    samples = by_key({file.name: file for file in members})
+    check_layout(folder, samples, [file.name for file in folder.iterdir()])
+    return [members_entry(folder.name, key, sample) for key, sample in samples.items()]
 
 
-def open_tar(tar: Path, scratch: Path) -> list[TripletOrError]:
+def read_tar(tar: Path, scratch: Path) -> list[TripletOrError]:
+    scratch.mkdir(parents=True, exist_ok=True)
     files: dict[str, Path] = {}
-    broken: list[TripletOrError] = []
+    names = []
+    damage = []
     try:
         with tarfile.open(tar, "r|*") as archive:
-            for number, member in enumerate(archive):
-                if member.isfile() and MEMBER_NAME.fullmatch(member.name):
-                    target = scratch / str(number)  # never the member's name, which may hold ".."
-                    extract(archive, member, target)
+            for member in filter(tarfile.TarInfo.isfile, archive):
+                names.append(member.name)
+                if MEMBER_NAME.fullmatch(member.name):
+                    target = scratch / str(len(names))  # never the member's name, which may hold ".."
+                    with open(target, "wb") as file:
+                        shutil.copyfileobj(archive.extractfile(member), file)  # type: ignore[arg-type, misc]
                     files[member.name] = target
     except (tarfile.TarError, EOFError) as error:
-        broken.append(f"{tar.name} is cut off or damaged ({error}); the rest of it is skipped")
-    return from_members(tar_stem(tar), files) + broken
+        damage.append(f"{tar.name} is cut off or damaged ({error}); the rest of it is skipped")
+    samples = by_key(files)
+    if not damage:
+        check_layout(tar.name, samples, names)
+    return [members_entry(tar_stem(tar), key, sample) for key, sample in samples.items()] + damage
 
 
-def extract(archive: tarfile.TarFile, member: tarfile.TarInfo, target: Path) -> None:
-    with open(target, "wb") as file:
-        content: Any = archive.extractfile(member)  # never None for a file
-        shutil.copyfileobj(content, file)
-
-
-def from_members(shard: str, files: dict[str, Path]) -> list[TripletOrError]:
-    """WebDataset's layout: KEY.image, KEY.neg_image, KEY.caption and KEY.neg_caption, in any order."""
-    by_key: dict[str, dict[str, Path]] = {}
+def by_key(files: dict[str, Path]) -> dict[str, dict[str, Path]]:
+    """Key -> member -> its file."""
+    samples: dict[str, dict[str, Path]] = {}
     for name in sorted(files, key=natural):
         match = MEMBER_NAME.fullmatch(name)
         if match and not is_metadata(Path(name)):
             key, member = match.groups()
-            by_key.setdefault(key, {})[member] = files[name]
-    return [members_entry(shard, key, members) for key, members in by_key.items()]
+            samples.setdefault(key, {})[member] = files[name]
+    return samples
 
 
-def members_entry(shard: str, key: str, members: dict[str, Path]) -> TripletOrError:
+def check_layout(shard: object, samples: dict[str, dict[str, Path]], names: Sequence[str]) -> None:
+    """A shard with no whole sample has another layout. So will the next, which it would be a waste to download."""
+    if names and not any(len(sample) == len(MEMBERS) for sample in samples.values()):
+        found = ", ".join(sorted(names, key=natural)[:8])
+        wanted = ", ".join(f"KEY.{member}" for member in MEMBERS)
+        raise UserError(
+            f"{shard} holds {found}{' and more' * (len(names) > 8)}, but a triplet is four files named {wanted}: "
+            "rename them, or give a JSONL file that lists the triplets as --source"
+        )
+
+
+def members_entry(shard: str, key: str, sample: dict[str, Path]) -> TripletOrError:
     source = f"{shard}: {key}"
     record = {"id": f"{shard}/{Path(key).name}"}
     try:
-        for member, file in members.items():
-            if "caption" in member:
-                record[member] = file.read_text("utf-8-sig")
-            else:
-                record[member] = str(file.absolute())
+        for member, file in sample.items():
+            record[member] = file.read_text(encoding="utf-8-sig") if "caption" in member else str(file.absolute())
     except (UnicodeDecodeError, OSError) as error:
         return f"{source}: {error}"
     return entry(record, Path(), source)
 
 
-# Tars on the hub.
+# The hub
 
 
-def hub_shards(repo: str, keep: bool) -> list[Shard]:
-    revision, files = hub.listing(repo)
-    tars = [file for file in files if file.rfilename.endswith(TAR_ENDINGS)]
+def hub_shards(repo: str, keep_downloads: bool) -> list[Shard]:
+    listing = partial(huggingface_hub.HfApi().dataset_info, repo, files_metadata=True)
+    info = retried(listing, repo, f"{repo} is no file or folder here, and the hub did not list it")
+
+    def download_and_read(name: str, scratch: Path) -> list[TripletOrError]:
+        folder = None if keep_downloads else scratch / "download"  # None is the hub's own cache
+        download = partial(
+            huggingface_hub.hf_hub_download, repo, name, repo_type="dataset", revision=info.sha, local_dir=folder
+        )
+        return read_tar(Path(retried(download, repo, f"could not download {name}")), scratch)
+
+    tars = [file for file in info.siblings or [] if file.rfilename.endswith(TAR_ENDINGS)]
     shards = []
-    for tar in sorted(tars, key=lambda tar: natural(tar.rfilename)):
+    for number, tar in enumerate(sorted(tars, key=lambda tar: natural(tar.rfilename))):
         version = f"{repo} {tar.blob_id} {tar.size}"
-        fetch = partial(hub.download, repo, revision, tar.rfilename, keep)
-        shards.append(Shard(tar.rfilename, version, partial(open_download, fetch), tar.size or 0, fetch=fetch))
+        shards.append(Shard(number, tar.rfilename, version, partial(download_and_read, tar.rfilename), tar.size or 0))
     return shards
 
 
-def open_download(fetch: Callable[[Path], Path], scratch: Path) -> list[TripletOrError]:
-    return open_tar(fetch(scratch), scratch)
+def retried(request: Callable[[], Any], repo: str, problem: str) -> Any:
+    """What may pass is tried again, and a refusal is given with the hub's own reason."""
+    retrying = tenacity.Retrying(
+        stop=tenacity.stop_after_attempt(ATTEMPTS),
+        wait=tenacity.wait_exponential(),
+        retry=tenacity.retry_if_exception(may_pass),
+        reraise=True,
+    )
+    try:
+        return retrying(request)
+    except Exception as error:  # the hub client's errors have no common base
+        reason = first_line(error)
+        mend = "check the network and the disk, then run the same command to continue"
+        if answer := hubs_answer(error):
+            status = answer.response.status_code
+            reason = f"{status}: {answer.server_message or answer.response.reason_phrase}"
+            mend = "once that is mended, run the same command to continue"
+            if status in (401, 403, 404):
+                page = f"huggingface.co/datasets/{repo}"
+                mend = f"check the name; if it is gated, ask for access at {page}, and `hf auth login`"
+        raise UserError(f"{problem} ({reason}): {mend}") from error
 
 
-# Lists of rows.
+def may_pass(error: BaseException) -> bool:
+    if answer := hubs_answer(error):
+        return answer.response.status_code in (408, 429) or answer.response.status_code >= 500
+    is_ours = getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT, errno.EACCES)
+    return not is_ours and not huggingface_hub.constants.HF_HUB_OFFLINE and isinstance(error, Exception)
 
 
-def list_shards(file: Path, images: Path | None) -> list[Shard]:
-    """A data file of triplets, or the authors' {id: {"shard", "pos cap", "neg cap"}}. A shard takes every k-th row."""
-    folder = images or file.absolute().parent
-    entries = list_entries(file, folder)
-    count = math.ceil(len(entries) / ROWS_PER_SHARD)
-    shards = []
-    for first in range(count):
-        name = f"{file.name} part {first + 1}"
-        part = entries[first::count]
-        opener = partial(open_list, part)
-        shards.append(Shard(name, list_version(part), opener, first=first, stride=count))
-    return shards
-
-
-def open_list(entries: list[TripletOrError], scratch: Path) -> list[TripletOrError]:
-    """A list is read when its shards are made, so nothing is left to do."""
-    return entries
-
-
-def list_version(entries: Sequence[TripletOrError]) -> str:
-    images = []
-    texts: list[tuple[str, str, str] | None] = []
-    for triplet in entries:
-        if isinstance(triplet, Triplet):
-            images += triplet.images
-            texts.append((triplet.id, triplet.caption, triplet.neg_caption))
-        else:
-            texts.append(None)
-    return version_of(images, texts)
-
-
-def list_entries(file: Path, folder: Path) -> list[TripletOrError]:
-    """A bad row is counted and skipped, but a file with no good one is refused."""
-    entries = [entry(record, folder, source) for source, record in read_entries(file)]
-    if entries and not any(isinstance(each, Triplet) for each in entries):
-        raise UserError(f"{file} holds no triplets. {entries[0]}")
-    return entries
+def hubs_answer(error: BaseException) -> Any:
+    """The error that holds it, if the hub gave one. Its client wraps some errors in others."""
+    return next((each for each in (error, error.__cause__) if hasattr(each, "server_message")), None)

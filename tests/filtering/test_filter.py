@@ -17,6 +17,7 @@ from PIL import Image
 from pytest import approx
 
 import filter_data
+from commands import run_filter
 from cr3.data.dataset import read_data
 from cr3.filtering import shards
 from helpers import command, lines, mmvp_triplets, torchrun, write_lines
@@ -230,3 +231,35 @@ def test_scores_on_real_photos_equal_the_libraries_one_pair_at_a_time(real_data,
         )
     for key in ("text_score", "image_score"):
         assert np.mean([r[key] for r in ours[: len(true)]]) > np.mean([r[key] for r in ours[len(true) :]]) + 0.3
+
+
+def write_sources(folder):
+    """Twelve triplets as three tars, as three folders and as a list, the same to the byte and the nanosecond."""
+    samples = {
+        str(n): {"image": b"P5 1 1 255 a", "neg_image": b"P5 1 1 255 b", "caption": b"%d" % n, "neg_caption": b"no"}
+        for n in range(12)
+    }
+    rows = []
+    for n in range(3):
+        part = dict(list(samples.items())[4 * n : 4 * n + 4])
+        write_tar(folder / f"tars/shard-{5 * n}.tar", part)
+        (folder / f"unpacked/{n}").mkdir(parents=True)
+        for key, sample in part.items():
+            for member, data in sample.items():
+                (folder / f"unpacked/{n}/{key}.{member}").write_bytes(data)
+            rows.append({m: sample[m].decode() if "caption" in m else f"unpacked/{n}/{key}.{m}" for m in sample})
+    write_lines(folder / "list.jsonl", rows)
+    for file in folder.rglob("*"):
+        os.utime(file, (1e9, 1e9))
+
+
+@pytest.mark.parametrize(
+    ("source", "keys", "captions"),
+    [('tars', '32e5c8481f2da0c3 52d78a6dfe1ed0da', '0 1 2 3 9 10'), ('unpacked', '8d3502ae21143744 f5aa62efc7defd1b', '0 1 2 3 8 9'), ('list.jsonl', 'b730af926373776a', '0 4 5 6 7 11')],
+)
+def test_the_scores_keys_and_the_sample_are_those_of_every_release(tmp_path, source, keys, captions):
+    """These values are what 9a59c30, d50857c and 24e5c5b give. With others, a stored folder would be scored again."""
+    write_sources(tmp_path)
+    run_filter(None, tmp_path / source, tmp_path / "out", "--sample 6 --seed 1")
+    assert sorted(file.stem for file in tmp_path.glob("out/scores/*")) == keys.split()
+    assert [row["caption"] for row in lines(tmp_path / "out/triplets.jsonl")] == captions.split()

@@ -3,6 +3,8 @@
 import hashlib
 import http.server
 import json
+import random
+import tarfile
 import threading
 from functools import partial
 from types import SimpleNamespace
@@ -11,7 +13,8 @@ import huggingface_hub
 import pytest
 import tenacity
 
-from cr3.filtering import shards, turns
+import filter_data
+from cr3.filtering import shards
 
 FILES = {f"{number}.tar": bytes(1024 * (number + 2)) for number in range(3)}
 
@@ -29,9 +32,12 @@ def hub(monkeypatch, tmp_path):
             status = (state.faults.get((self.command, name)) or [200]).pop(0)
             if not status:
                 return
+            if status == 402:
+                body = json.dumps({"error": "The quota is used up."}).encode()
             self.send_response(status)
             headers = {"Content-Length": len(body), "X-Repo-Commit": "c" * 40, "ETag": hashlib.sha1(body).hexdigest()}
             headers |= {"X-Error-Code": "GatedRepo", "X-Error-Message": "Ask the owners."} if status == 403 else {}
+            headers |= {"X-Error-Message": "The quota is used up."} if (self.command, status) == ("HEAD", 402) else {}
             for header, value in headers.items():
                 self.send_header(header, str(value))
             self.end_headers()
@@ -56,9 +62,10 @@ def hub(monkeypatch, tmp_path):
         server.shutdown()
 
 
-def test_a_busy_hub_and_a_dropped_connection_are_tried_again(hub, tmp_path):
+def test_a_busy_hub_and_a_dropped_connection_are_tried_again(hub, tmp_path, monkeypatch):
+    monkeypatch.setattr(shards, "read_tar", lambda tar, scratch: tar.read_bytes())
     hub.faults = {("GET", "b"): [429, 503, 0], ("GET", "0.tar"): [503, 0, 503]}
-    assert shards.find_shards("a/b")[0].fetch(tmp_path).read_bytes() == FILES["0.tar"]
+    assert shards.find_shards("a/b")[0].read(tmp_path) == FILES["0.tar"]
     assert not any(hub.faults.values())
 
 
@@ -67,20 +74,39 @@ def test_a_refusal_gives_the_hubs_reason_and_the_mend_at_once(hub, tmp_path, req
     hub.faults = {request_: [status, status]}
     reason = {404: "404: Not Found", 403: "403: Ask the owners."}[status]
     with pytest.raises(ValueError, match=f"{reason}.*huggingface.co/datasets/a/b.*hf auth login"):
-        shards.find_shards("a/b")[0].open(tmp_path)
+        shards.find_shards("a/b")[0].read(tmp_path)
     assert hub.faults[request_] == [status]
 
 
+@pytest.mark.parametrize("request_", [("GET", "b"), ("HEAD", "0.tar"), ("GET", "0.tar")])
+def test_a_refusal_for_payment_gives_the_hubs_reason_and_does_not_blame_the_network(hub, tmp_path, request_):
+    hub.faults = {request_: [402, 402]}
+    with pytest.raises(ValueError, match=r"\(402: The quota is used up.\): once that is mended"):
+        shards.find_shards("a/b")[0].read(tmp_path)
+    assert hub.faults[request_] == [402]
+
+
 def test_the_next_shard_downloads_while_this_one_is_scored_and_no_needless_one(hub, tmp_path, monkeypatch):
-    monkeypatch.setattr(shards, "open_tar", lambda *_: ["an entry"])
+    order = random.Random(0).sample(list(FILES), 3)
     overlapped = []
+    monkeypatch.setattr(shards, "read_tar", lambda *_: ["an entry"])
+    monkeypatch.setattr(filter_data, "complete", lambda *_: overlapped.append(hub.arrived[order[1]].wait(20)))
+    with pytest.raises(SystemExit, match="no triplet of a/b can be read"):
+        filter_data.main(["--source=a/b", "--sample=2", f"--out={tmp_path}"])
+    assert overlapped == [True, True] and hub.fetched == order[:2]
 
-    def score(*_):
-        overlapped.append(hub.arrived["1.tar"].wait(20))
 
-    found = shards.find_shards("a/b")
-    list(turns.take_turns(found, 2, 0, tmp_path, lambda shard: tmp_path / shard.name, lambda _: None, score))
-    assert overlapped == [True, True] and hub.fetched == ["0.tar", "1.tar"]
+@pytest.mark.parametrize("names", ["0.jpg 0.txt", "0.image 0.neg_image 0.txt 0.neg_txt"])
+def test_the_first_shard_of_another_layout_stops_the_filter(hub, tmp_path, monkeypatch, names):
+    with tarfile.open(tmp_path / "other.tar", "w") as archive:
+        for name in names.split():
+            archive.addfile(tarfile.TarInfo(name))
+    for name in FILES:
+        monkeypatch.setitem(FILES, name, (tmp_path / "other.tar").read_bytes())
+    found = ", ".join(sorted(names.split()))
+    with pytest.raises(SystemExit, match=f"tar holds {found}, but .* KEY.image, KEY.neg_image, KEY.caption, KEY.neg_c"):
+        filter_data.main(["--source=a/b", f"--out={tmp_path}/out"])
+    assert len(hub.fetched) == 1 and not (tmp_path / "out/triplets.jsonl").exists()
 
 
 def test_a_tgz_beside_its_unpacked_folder_is_read_once(tmp_path):
