@@ -95,7 +95,7 @@ def plain_pass(processor: Processor, samples: Sequence[Sample], dtype: torch.dty
     plain = Policy(loading.load_model(processor.name), processor, torch.device("cpu"), dtype)
     for parameter in plain.parameters():
         parameter.data = parameter.data.to(dtype)
-    logp = torch.cat([plain([sample.prompt], [sample.tokens])[0] for sample in samples])
+    logp = torch.cat([plain.logp([sample.prompt], [sample.tokens])[0] for sample in samples])
     logp.sum().backward()
     return logp.detach(), gradient_of(plain.model)
 

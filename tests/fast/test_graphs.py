@@ -91,7 +91,7 @@ def train_between_replays(folder, lora_rank):
         with stand_in.measure() as used:
             after = validate_and_sample()
         assert captures(used) == 0 and after != before
-        trained = learner.policy([learner.policy.processor.prompt(PARTS[0])], [after[0].tokens])
+        trained = learner.policy.logp([learner.policy.processor.prompt(PARTS[0])], [after[0].tokens])
         assert after[0].logp == approx(trained[0].tolist(), abs=0.1)  # the update has reached the graphs
 
         if lora_rank:  # a graph of the adapted model must not be replayed for the plain one

@@ -255,7 +255,11 @@ def write_sources(folder):
 
 @pytest.mark.parametrize(
     ("source", "keys", "captions"),
-    [('tars', '32e5c8481f2da0c3 52d78a6dfe1ed0da', '0 1 2 3 9 10'), ('unpacked', '8d3502ae21143744 f5aa62efc7defd1b', '0 1 2 3 8 9'), ('list.jsonl', 'b730af926373776a', '0 4 5 6 7 11')],
+    [
+        ("tars", "32e5c8481f2da0c3 52d78a6dfe1ed0da", "0 1 2 3 9 10"),
+        ("unpacked", "8d3502ae21143744 f5aa62efc7defd1b", "0 1 2 3 8 9"),
+        ("list.jsonl", "b730af926373776a", "0 4 5 6 7 11"),
+    ],
 )
 def test_the_scores_keys_and_the_sample_are_those_of_every_release(tmp_path, source, keys, captions):
     """These values are what 9a59c30, d50857c and 24e5c5b give. With others, a stored folder would be scored again."""

@@ -69,7 +69,7 @@ def dry_run(model, flags=(), ranks=1, length=0, phases=("validation", "step"), m
             with stand_in.measure() as used["validation"]:
                 train.validate(trained, options, questions[: len(rows)])
         if "step" in phases:
-            mix = mixer.first_mix(options.mixing, tasks.task_names(rows))
+            mix = mixer.first_mix(options.mixing, tasks.task_sizes(rows))
             with stand_in.measure() as used["step"]:
                 train.train_step(trained, options, 1, mix, tasks.Deck(rows, 0, options.mirror))
     return used, options
