@@ -8,6 +8,9 @@ With --seeds 0 1 2, each variant is trained three times, and shown as a mean wit
 """
 
 import argparse
+import contextlib
+import hashlib
+import io
 import json
 import os
 import shlex
@@ -17,15 +20,20 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 import grid
-import grid_checks
 from cr3 import outputs
+from cr3.data import dataset
 from cr3.data.records import read_json
-from cr3.errors import reported
+from cr3.data.rows import Reading
+from cr3.errors import UserError, reported
 from cr3.evaluation import benchmarks
 from cr3.evaluation.benchmarks import kind
 from cr3.evaluation.flags import named_path
-from cr3.outputs import user_path
-from cr3.report import comparison, seeds
+from cr3.evaluation.flags import parse as parse_evaluation
+from cr3.evaluation.scoring import Item
+from cr3.outputs import digest_of, user_path
+from cr3.report import comparison
+from cr3.stored.runs import is_run, read_config
+from cr3.training.settings import Settings, parse
 
 FORMAT_WEIGHTS = (0.0, 0.3, 0.5, 0.8, 1.3)
 LAMBDA_VARIANTS = {f"lambda-{weight}": f"--format-weight {weight}" for weight in FORMAT_WEIGHTS}
@@ -117,6 +125,67 @@ def papers_figures(model: str) -> dict[str, dict[str, str]]:
     return {}
 
 
+# Checks before any work
+
+
+def settings_of(trial: grid.Trial) -> Settings:
+    return parse(list(map(str, trial.training_command[1:])))
+
+
+def digest(items: Sequence[Item]) -> str:
+    """Of all that a benchmark shows and accepts."""
+    content = [(item.question.text, item.question.answers, [*map(digest_of, item.question.images)]) for item in items]
+    return hashlib.sha256(repr(content).encode()).hexdigest()[:16]
+
+
+def check_data(trial: grid.Trial) -> None:
+    """A run that has begun is reused, so its data must be what it would be given today."""
+    if trial.training is None or not is_run(trial.folder):
+        return
+    from cr3.training import papers_data, run_data
+
+    saved = read_config(trial.folder)
+    settings = settings_of(trial)
+    path = dataset.data_file(Path(settings.data or papers_data.FILE))
+    has_reward = bool(settings.own_reward)
+    with contextlib.redirect_stdout(io.StringIO()):
+        data = run_data.read(
+            path, settings.val_data, settings.val_size, has_reward, settings.method == "sft", saved, {}
+        )
+    for key, now in {"data": path, "val": settings.val_data}.items():
+        if data.fingerprints.get(f"{key}_fingerprint") != saved.get(f"{key}_fingerprint"):
+            raise UserError(f"{now} differs from what {trial.folder} was trained with: choose another --out")
+
+
+def check_commands(trials: Sequence[grid.Trial]) -> None:
+    """Parse each, and read the rows of each data file once."""
+    files = set()
+    for trial in trials:
+        for script, *arguments in trial.commands():
+            if script == "evaluate.py":
+                parse_evaluation(list(map(str, arguments)))
+                continue
+            settings = settings_of(trial)
+            has_reward = bool(settings.own_reward)
+            files |= {(name, has_reward) for name in (settings.data, settings.val_data) if name}
+    for name, has_reward in files:
+        dataset.read_data(dataset.data_file(Path(name)), Reading(not has_reward, has_reward))
+
+
+def disk_line(trials: Sequence[grid.Trial]) -> str:
+    """A finished run keeps its export, and the weights of its last and its best checkpoint."""
+    from cr3.model.loading import load_config
+    from cr3.training.resources import FP32, WITH_ADAM, amount, measure
+
+    config = load_config(str(trials[0].model))
+    finished = running = 0
+    for settings in (settings_of(trial) for trial in trials if trial.training is not None):
+        sizes = measure(config, settings.lora_rank, settings.lora_layers, settings.freeze_vision)
+        finished += sizes.export_bytes + FP32 * sizes.trained * (1 + settings.validates)
+        running = max(running, WITH_ADAM * sizes.trained * (settings.keep + 1))
+    return f"# disk, computed: {amount(finished)} at the end, and up to {amount(running)} more meanwhile"
+
+
 def claim_folder(args: argparse.Namespace, train_flags: list[str]) -> None:
     """Also loads each benchmark: a wrong path should be found before days of training."""
     has_reward = "-reward" in args.evaluate_flags
@@ -124,13 +193,16 @@ def claim_folder(args: argparse.Namespace, train_flags: list[str]) -> None:
     for name, path in args.benchmark.items():
         now[name] = [str(Path(path).resolve())]
         items = benchmarks.load(kind(name), Path(path), has_reward=kind(name) == "questions" and has_reward)
-        now[f"questions of {name}"] = [grid_checks.digest(items)]
+        now[f"questions of {name}"] = [digest(items)]
     file = args.out / "recipe.json"
     was = read_json(file) if any(args.out.glob("*/")) and file.exists() else {}
     outputs.Folder(args.out, "grid").check(["recipe.json", "results.md"])
     grid.check_recipe(args.out, was, now)
     if not args.dry_run:
         outputs.write(file, json.dumps(was | now, indent=2) + "\n", "grid")
+
+
+# The command
 
 
 def table(args: argparse.Namespace, variants: Iterable[str], all_seeds: Sequence[Seed] = (None,)) -> str:
@@ -145,11 +217,11 @@ def run_grid(args: argparse.Namespace, train_flags: list[str], plan: Plan) -> No
     every = [trial_of(args, train_flags, variant, names, seed) for seed in all_seeds for variant, names in plan.items()]
     trials = list({trial.folder: trial for trial in every}.values())
     for trial in trials:
-        grid_checks.check_data(trial)
+        check_data(trial)
     claim_folder(args, train_flags)
     if args.dry_run:
-        grid_checks.check_commands(trials)
-        print(grid_checks.disk_line(trials))
+        check_commands(trials)
+        print(disk_line(trials))
         for trial in trials:
             for command in trial.commands():
                 print(shlex.join(grid.spelt_out(command, args.ranks)))
@@ -166,7 +238,7 @@ def chosen_seeds(numbers: Sequence[int] | None, train_flags: list[str]) -> list[
     if not numbers:
         return [None]
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
-    parser.add_argument("--seed", type=int, default=seeds.DEFAULTS["seed"])
+    parser.add_argument("--seed", type=int, default=Settings.seed)
     own = parser.parse_known_args(train_flags)[0].seed
     return [None if number == own else number for number in dict.fromkeys(numbers)]
 
@@ -179,7 +251,14 @@ def make_parser() -> argparse.ArgumentParser:
     )
     add = parser.add_argument
     add("--model", type=os.path.expanduser, required=True)
-    add("--benchmark", type=named_path, action="append", required=True, metavar="NAME=PATH", help="as for evaluate.py")
+    add(
+        "--benchmark",
+        type=named_path,
+        action="append",
+        required=True,
+        metavar="NAME=PATH",
+        help="as for evaluate.py",
+    )
     add("--out", type=user_path, help="gets a folder for each variant (default: runs/grid- and the model's name)")
     add("--tables", nargs="+", choices=TABLES, default=list(TABLES), help="default: all")
     add("--variants", nargs="+", choices=VARIANTS, help="run these on every benchmark, in place of --tables")

@@ -1,1 +1,1 @@
-"""The machinery of tools/report.py and tools/experiments.py. No torch."""
+"""The report's template, and the comparison of runs that it shares with the grids."""

@@ -1,21 +1,24 @@
-"""Evaluations side by side, as the tables of a grid. Each folder is an --out of evaluate.py."""
+"""Comparing runs: which are seeds of one experiment, paired differences of evaluations, and the tables of a grid."""
 
 import itertools
+import os
 import re
+import shlex
 from collections.abc import Mapping, Sequence
+from dataclasses import MISSING, fields
 from pathlib import Path
-from typing import NamedTuple
+from statistics import fmean, stdev
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from cr3.data.records import read_json
+from cr3.data.records import Record, read_json
 from cr3.errors import UserError
 from cr3.evaluation import scoring
 from cr3.evaluation.benchmarks import kind
-from cr3.evaluation.predictions import read_predictions
-from cr3.evaluation.scoreboard import Results
-from cr3.report import seeds
-from cr3.report.runs import is_figure
+from cr3.evaluation.saved import Results, stored_right
+from cr3.stored.runs import upgraded
+from cr3.training.settings import Settings
 
 Evaluations = Mapping[str, Mapping[int | None, Path]]  # variant -> seed -> folder. One folder may serve all seeds
 Papers = Mapping[str, Mapping[str, str]]  # variant -> benchmark -> what the paper reports
@@ -29,6 +32,52 @@ RANKED = ("ranked_text", "ranked_image")  # shown beside them, by --likelihood
 MEANS_TITLE = "Over seeds: the mean ± the sample standard deviation. A difference is taken seed by seed."
 RUNS_TITLE = "Each run. An interval is over the test examples, not over seeds."
 
+# What config.json says of where and how a run was kept and computed, and not of what it learns. Every other entry,
+# such as the record of the code, makes another experiment: runs that are wrongly averaged would hide a result.
+INCIDENTAL = {setting.name for setting in fields(Settings) if setting.metadata.get("free")} - {"data", "val_data"}
+INCIDENTAL |= {"format_version", "device", "ranks", "versions", "model_files"}
+DEFAULTS = {setting.name: setting.default for setting in fields(Settings) if setting.default is not MISSING}
+
+
+def recipe(config: Record) -> Record:
+    """What two runs must share to be seeds of one experiment."""
+    entries = DEFAULTS | upgraded(config)  # an earlier release had fewer settings
+    ignored = {"seed", *INCIDENTAL}
+    if "data_fingerprint" in entries:  # which stands for the data, wherever its file is
+        ignored.add("data")
+    if "val_fingerprint" in entries:
+        ignored.add("val_data")
+    if entries["model_digests"]:
+        ignored.add("model")
+    if isinstance(entries.get("model"), str):
+        entries["model"] = os.path.normpath(entries["model"])
+    return {name: value for name, value in entries.items() if name not in ignored and value is not None}
+
+
+def differences(configs: Sequence[Record]) -> list[str]:
+    """The entries that keep these from being seeds of one experiment."""
+    recipes = [recipe(config) for config in configs]
+    names = dict.fromkeys(name for each in recipes for name in each)
+    return [name for name in names if any(each.get(name) != recipes[0].get(name) for each in recipes)]
+
+
+def mean_and_spread(values: Sequence[float], form: str = ".1f") -> str:
+    """With the sample standard deviation. One value has none.
+
+    >>> mean_and_spread([1, 2, 6]), mean_and_spread([4], "+.1f")
+    ('3.0 ± 2.6', '+4.0')
+    """
+    mean = format(fmean(values), form)
+    return f"{mean} ± {stdev(values):{form.lstrip('+')}}" if len(values) > 1 else mean
+
+
+def is_figure(value: Any) -> bool:
+    """Whether it can be averaged and drawn, which NaN cannot. A log has null where a figure was not finite."""
+    return isinstance(value, int | float) and abs(value) < 1e100
+
+
+# The tables of a grid
+
 
 class Table(NamedTuple):
     title: str
@@ -38,6 +87,7 @@ class Table(NamedTuple):
 
 def tables(evaluations: Evaluations, names: Sequence[str], against: str, papers: Papers) -> list[Table]:
     """A line for each benchmark and run that has results. With several seeds, their means come first."""
+    check_readers([folder for by_seed in evaluations.values() for folder in by_seed.values()], names)
     means = Table(MEANS_TITLE, header("seeds", against), [])
     runs = Table(RUNS_TITLE, header("score, 95% interval", against), [])
     for name, variant in itertools.product([*names, "table3"], evaluations):
@@ -50,7 +100,7 @@ def tables(evaluations: Evaluations, names: Sequence[str], against: str, papers:
 
         gaps = [paired_gap(name, folder, other) for folder, other in zip(scored.values(), others, strict=True)]
         known = [gap for gap in gaps if gap is not None]
-        gap = seeds.mean_and_spread(known, sign="+") if known == gaps else ""
+        gap = mean_and_spread(known, "+.1f") if known == gaps else ""
         count = "not trained" if variant in UNTRAINED else count_seeds(folders)
         label, ours = shown_metrics(name, folders)
         means.lines.append([label, variant, ours, reported, count, gap])
@@ -61,6 +111,25 @@ def tables(evaluations: Evaluations, names: Sequence[str], against: str, papers:
     if any(len(by_seed) > 1 for by_seed in evaluations.values()):
         return [means, runs]
     return [runs._replace(title="")]
+
+
+def check_readers(folders: Sequence[Path], names: Sequence[str]) -> None:
+    """A reply that one version of the reader counts wrong, another may count right. So no table mixes them."""
+    readers = {}
+    for folder, name in itertools.product(folders, [*names, *parts_of("table3")]):
+        if name in results_of(folder):
+            readers[folder, name] = results_of(folder)[name].get("reader", 0)
+    commands = []
+    for (folder, name), reader in readers.items():
+        if reader < max(readers.values()):
+            flags = ["--bare-word"] * bool(results_of(folder)[name].get("bare_word"))
+            words = ["--score", f"{name}={folder / name}.tsv", "--out", str(folder), *flags]
+            commands.append(f"\n  python evaluate.py {shlex.join(words)}")
+    if commands:
+        raise UserError(
+            "these evaluations were scored by an earlier reader of replies than the others, and cannot be compared. "
+            f"Score their saved replies again, and then run the same command:{''.join(commands)}"
+        )
 
 
 def header(fifth: str, against: str) -> list[str]:
@@ -84,7 +153,7 @@ def table_line(*cells: str) -> str:
 def count_seeds(folders: Sequence[Path]) -> str:
     """With whatever else sets the runs apart: the code, say, may have changed between two seeds."""
     files = [folder.parent / "config.json" for folder in folders]
-    differing = seeds.differences([read_json(file) for file in files if file.exists()])
+    differing = differences([read_json(file) for file in files if file.exists()])
     if differing:
         return f"{len(folders)}, which also differ in {', '.join(differing)}"
     return str(len(folders))
@@ -103,8 +172,11 @@ def shown_metrics(name: str, folders: Sequence[Path]) -> tuple[str, str]:
     figures = []
     for metric in metrics:
         if all(metric in scores for scores in results):
-            figures.append(seeds.mean_and_spread([scores[metric] for scores in results]))
+            figures.append(mean_and_spread([scores[metric] for scores in results]))
     return label, " / ".join(figures)
+
+
+# One evaluation, an --out of evaluate.py, beside another
 
 
 def results_of(folder: Path) -> Results:
@@ -121,31 +193,40 @@ def results_of(folder: Path) -> Results:
 def intervals(name: str, folder: Path, other: Path | None) -> tuple[str, str]:
     """A run's score, and its paired difference from the other if the two are comparable: with 95% intervals."""
     scores = results_of(folder)[name]
-    ours = resampled_scores(name, folder)
-    if name == "table3":
-        low, high = np.percentile(ours, [2.5, 97.5])
-    else:
-        low = scores["score_low"]
-        high = scores["score_high"]
-    score = f"{scores['score']:.1f} ({low:.1f} to {high:.1f})"
+    score = f"{scores['score']:.1f}"
+    if "score_low" in scores:
+        score += f" ({scores['score_low']:.1f} to {scores['score_high']:.1f})"
+    elif has_verdicts(name, folder):
+        low, high = np.percentile(resampled_scores(name, folder), [2.5, 97.5])
+        score += f" ({low:.1f} to {high:.1f})"
 
     gap = paired_gap(name, folder, other)
     if other is None or gap is None:
         return score, ""
-    low, high = np.percentile(ours - resampled_scores(name, other), [2.5, 97.5])
+    low, high = np.percentile(resampled_scores(name, folder) - resampled_scores(name, other), [2.5, 97.5])
     return score, f"{gap:+.1f} ({low:+.1f} to {high:+.1f})"
 
 
 def paired_gap(name: str, folder: Path, other: Path | None) -> float | None:
-    """A run's score less the other's. None unless both were asked the same, and their replies were read alike."""
-    if other is None or folder == other or name not in results_of(other):
+    """A run's score less the other's, if the two are comparable."""
+    if other is None or folder == other or name not in results_of(other) or why_unpaired(name, folder, other):
         return None
-    for benchmark in parts_of(name):
-        if is_bare_word(benchmark, folder) != is_bare_word(benchmark, other):
-            return None
-        if questions_asked(benchmark, folder) != questions_asked(benchmark, other):
-            return None
     return results_of(folder)[name]["score"] - results_of(other)[name]["score"]
+
+
+def why_unpaired(name: str, folder: Path, other: Path) -> str:
+    """Empty if both were asked the same, and their replies were read alike."""
+    for benchmark in parts_of(name):
+        ours, theirs = (results_of(each).get(benchmark, {}) for each in (folder, other))
+        if ours.get("reader") != theirs.get("reader"):
+            return "not comparable: another version read the replies. Score both again with evaluate.py --score"
+        if ours.get("bare_word") != theirs.get("bare_word"):
+            return "not comparable: only one was scored with --bare-word"
+        if not has_verdicts(benchmark, folder) or not has_verdicts(benchmark, other):
+            return f"not paired: a folder lacks the {benchmark}.tsv that gave its score"
+        if questions_asked(benchmark, folder) != questions_asked(benchmark, other):
+            return "not comparable: other questions"
+    return ""
 
 
 def parts_of(name: str) -> list[str]:
@@ -153,35 +234,31 @@ def parts_of(name: str) -> list[str]:
     return list(dict(scoring.TABLE_3)) if name == "table3" else [name]
 
 
-def is_bare_word(benchmark: str, folder: Path) -> bool:
-    return bool(results_of(folder).get(benchmark, {}).get("bare_word"))
+def has_verdicts(name: str, folder: Path) -> bool:
+    """Whether NAME.tsv is there, and its column `right` adds up to the score in results.json."""
+    for benchmark in parts_of(name):
+        if benchmark not in results_of(folder) or not (folder / f"{benchmark}.tsv").exists():
+            return False
+        metrics, counts = tallied(benchmark, folder)
+        score = scoring.figures(kind(benchmark), metrics, counts.sum(0))["score"]
+        if abs(score - results_of(folder)[benchmark]["score"]) > 1e-3:
+            return False
+    return True
+
+
+def tallied(benchmark: str, folder: Path) -> tuple[list[str], np.ndarray]:
+    return scoring.tally(*stored_right(kind(benchmark), folder / f"{benchmark}.tsv"))
 
 
 def questions_asked(benchmark: str, folder: Path) -> list[str]:
-    items, _ = predictions_of(benchmark, folder)
+    items, _ = stored_right(kind(benchmark), folder / f"{benchmark}.tsv")
     return [item.question.text for item in items]
-
-
-def predictions_of(benchmark: str, folder: Path) -> tuple[list[scoring.Item], list[str]]:
-    return read_predictions(kind(benchmark), folder / f"{benchmark}.tsv")
 
 
 def resampled_scores(name: str, folder: Path) -> np.ndarray:
     """The score on each bootstrap sample. Every run gets the same samples."""
+    draws = {part: scoring.resampled(kind(part), *tallied(part, folder)) for part in parts_of(name)}
     if name != "table3":
-        return resampled_metrics(name, folder)["score"]
-    draws = {benchmark: resampled_metrics(benchmark, folder) for benchmark in parts_of(name)}
+        return draws[name]["score"]
     seven = [draws[benchmark][metric] for benchmark, metric in scoring.TABLE_3]  # [7, samples]
     return np.mean(seven, 0)
-
-
-def resampled_metrics(benchmark: str, folder: Path) -> dict[str, np.ndarray]:
-    """With the replies read as they were for results.json."""
-    items, replies = predictions_of(benchmark, folder)
-    bare_word = is_bare_word(benchmark, folder)
-    right = []
-    for item, reply in zip(items, replies, strict=True):
-        _, correct = scoring.judge(item, reply, bare_word)
-        right.append(correct)
-    metrics, counts = scoring.tally(items, right)
-    return scoring.resampled(kind(benchmark), metrics, counts)

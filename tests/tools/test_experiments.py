@@ -11,7 +11,7 @@ import pytest
 import evaluate
 import experiments
 from cr3.evaluation import benchmarks
-from cr3.evaluation.predictions import write_predictions
+from cr3.evaluation.saved import write_predictions
 from cr3.report import comparison
 
 RIGHT = {"base": 2, "cr3": 10, "cr3-seed-1": 14, "cr3-seed-2": 15, "sft": 8, "sft-seed-1": 9, "sft-seed-2": 14}  # of 20
@@ -38,7 +38,9 @@ def grid(scene_file, tmp_path, monkeypatch):
             right = RIGHT[out.parent.name]
             wrong = "Yes, it is." if out.parent.name == "sft" and "--bare-word" in command else "No"
             out.mkdir(parents=True)
-            write_predictions(out / "vsr.tsv", items, ["Yes"] * right + [wrong] * (20 - right))
+            write_predictions(
+                out / "vsr.tsv", items, ["Yes"] * right + [wrong] * (20 - right), "--bare-word" in command
+            )
             evaluate.main([f"--score=vsr={out}/vsr.tsv", f"--out={out}", *{"--bare-word"} & set(command)])
         return subprocess.CompletedProcess(command, 0)
 
@@ -84,6 +86,18 @@ def test_a_paired_gap_reads_replies_as_the_scores_did(grid, tmp_path):
     folder = tmp_path / "grid/cr3/eval"
     evaluate.main([f"--score=vsr={folder}/vsr.tsv", f"--out={folder}"])
     assert comparison.intervals("vsr", tmp_path / "grid/sft/eval", folder)[1] == ""
+
+
+def test_a_paired_gap_takes_the_stored_verdicts(grid, tmp_path):
+    grid()
+    table = (tmp_path / "grid/results.md").read_text()
+    file = tmp_path / "grid/sft/eval/vsr.tsv"
+    file.write_text(file.read_text().replace("\tYes\tNo\t", "\tYes\tYes\t"))  # as if today's reader read them otherwise
+    assert "\tYes\tYes\t" in file.read_text().splitlines()[-1]
+    grid()
+    assert (tmp_path / "grid/results.md").read_text() == table
+    write_predictions(file, benchmarks.load("vsr", tmp_path / "vsr"), ["Yes"] * 20)  # not what gave the score
+    assert "lacks the vsr.tsv" in comparison.why_unpaired("vsr", file.parent, tmp_path / "grid/cr3/eval")
 
 
 def test_a_tilde_is_the_home_folder(grid, tmp_path):

@@ -4,15 +4,19 @@ import itertools
 import json
 import random
 import sys
-import warnings
+from functools import wraps
 from html.parser import HTMLParser
 from statistics import mean, stdev
 
 import pytest
+from matplotlib.figure import Figure
 from pytest import approx
 
+import evaluate
 import report
-from cr3.report import charts, curves, seeds
+import tasks
+from cr3.evaluation.saved import write_predictions
+from cr3.evaluation.scoring import Item
 
 GROUP = {"step": 1, "task": "count", "question": "How many?", "images": [], "answer": "2"}
 GROUP |= {"completions": ["2", "3"], "rewards": [1.0, 0.0], "advantages": [0.7, -0.7]}
@@ -23,7 +27,8 @@ def step(number, **figures):
 
 
 def check(number, **accuracies):
-    return {"step": number, "val": accuracies, "mix": dict.fromkeys(accuracies, 1 / len(accuracies))}
+    shares = dict.fromkeys(accuracies, 1 / len(accuracies))
+    return {"step": number, "val": accuracies, "val_count": dict.fromkeys(accuracies, 10), "mix": shares}
 
 
 def write_run(folder, metrics=(), groups=(GROUP,), **config):
@@ -40,21 +45,25 @@ def make_page(*folders):
     report.main(list(map(str, folders)))
     tags, texts, parser = set(), [], HTMLParser()
     parser.handle_starttag = lambda tag, _: tags.add(tag)
-    parser.handle_data = texts.append
+    parser.handle_data = lambda text: text.strip() and texts.append(text.strip())
     parser.feed((folders[0] / "report.html").read_text("utf-8"))
     return tags, texts
 
 
 @pytest.fixture
 def figures(monkeypatch):
-    """The page's figures, which are then not drawn: that takes most of the time."""
-    made = []
-    monkeypatch.setattr(charts, "embed", lambda figure, description: made.append(figure) or "")
+    """Each chart's axes by its key. They are then not drawn: that takes most of the time."""
+    made, saved, chart = {}, [], report.chart
+    monkeypatch.setattr(Figure, "savefig", lambda figure, *_, **__: saved.append(figure))
+
+    @wraps(chart)
+    def noting(experiments, key):
+        png = chart(experiments, key)
+        [made[key]] = saved.pop().axes
+        return png
+
+    monkeypatch.setattr(report, "chart", noting)
     return made
-
-
-def by_title(figure):
-    return {axes.get_title(): axes for axes in figure.axes if axes.get_title()}
 
 
 def test_the_work_grows_in_proportion_to_the_steps(tmp_path, figures):
@@ -94,7 +103,7 @@ def test_smoothing_is_the_mean_of_a_window_and_adds_each_value_once():
         reach = length // 20
         expected = [mean(values[max(0, n - reach) : n + reach + 1]) for n in range(length)]
         Counted.additions = 0
-        assert list(curves.smoothed(dict(enumerate(map(Counted, values)))).values()) == approx(expected)
+        assert list(report.smoothed(dict(enumerate(map(Counted, values)))).values()) == approx(expected)
         assert Counted.additions == length
 
 
@@ -102,11 +111,11 @@ def test_smoothing_is_the_mean_of_a_window_and_adds_each_value_once():
 @pytest.mark.parametrize(
     ("line", "cause"),
     [
-        (b"[" * 100_000, "nested more than 100 levels deep"),
-        (b'{"a":' * 101 + b"1" + b"}" * 101 + b"\n", "nested more than 100 levels deep"),
+        (b"[" * 100_000, "not valid JSON"),
+        (b'{"a":' * 101 + b"1" + b"}" * 101 + b"\n", '"step" is missing'),
         (b'{"step": 2, "pha\n', "not valid JSON"),
         (b"\xff\x00\x00\n", "not valid JSON"),
-        (b'{"step": ' + b"9" * 5000 + b"}\n", "too many digits"),
+        (b'{"step": ' + b"9" * 5000 + b"}\n", "not valid JSON"),
         (b"[1]\n", "not a JSON object"),
         (b'{"phase": "grpo"}\n', '"step" is missing'),
         (json.dumps(GROUP | {"val": 3, "rewards": [1]}).encode(), '"(val|rewards)"'),
@@ -133,7 +142,7 @@ def test_a_log_may_be_saved_by_an_editor_or_be_half_written(tmp_path):
     group = GROUP | {"question": '\\"' + "[{" * 500}
     folder = write_run(tmp_path / "run", [step(1), step(2)], [group])
     expected = report.read_run(folder, "run")
-    assert len(expected.steps) == 2 and expected.groups == [group]
+    assert len(expected.curve(("seconds", "step_s"))) == 2 and expected.groups == [group]
     log = (folder / "metrics.jsonl").read_text()
     for saved in (log.strip().encode("utf-8-sig"), log.replace("\n", "\r\n\r\n").encode("utf-16"), f"{log}{{".encode()):
         (folder / "metrics.jsonl").write_bytes(saved)
@@ -160,19 +169,15 @@ def test_only_our_own_page_is_replaced(tmp_path, figures):
     assert {file: file.read_bytes() for file in folder.iterdir()} == before
 
 
-def test_users_text_stays_text(tmp_path, monkeypatch):
-    made, embed = [], charts.embed
-    monkeypatch.setattr(charts, "embed", lambda figure, description: made.append(figure) or embed(figure, description))
-    name, task, term = "_$\\x$<u>", "<u>$a_$ 数", "<u>$^$\n\ud800"
-    group = GROUP | {"task": task, "completions": ["<u>", "</td>"], "answer": ["<u>", 2], "images": [None, "<u>.png"]}
-    metrics = [step(1, **{term: 1}), check(1, **{task: 1})]
-    with warnings.catch_warnings():
-        warnings.filterwarnings("error", "Glyph")
-        tags, texts = make_page(write_run(tmp_path / name, metrics, [group]), write_run(tmp_path / "b", reward="<u>"))
-    assert "u" not in tags and {name, task, "<u>", "</td>"} <= set(texts)
-    assert "Right answer: <u> or 2" in "".join(texts) and "embedded in the data file" in "".join(texts)
-    assert list(by_title(made[0])) == ["<u>$a_$ \\u6570"] and list(by_title(made[1])) == ["<u>$^$\\n\\ud800"]
-    assert [label.get_text() for label in made[1].legends[0].get_texts()] == [name, "b"]
+def test_users_text_stays_text(tmp_path):
+    name, task, term = "_$\\x$<u>", "<u>$a_$ 数", "<u>$^$\n{{ 1 }}\ud800"
+    group = GROUP | {"task": task, "completions": ["<u>", "</td>"], "answer": ["<u>", 2], "images": [None, '"><u>.png']}
+    metrics = [step(1, **{term: 1}), check(1, **{task: 1}) | {"val_terms": {"<u>iou": 1}}]
+    runs = write_run(tmp_path / name, metrics, [group], model="<u>"), write_run(tmp_path / "b", reward="<u>")
+    tags, texts = make_page(*runs, write_evaluation(tmp_path / "<u>e", 1, instruction="<u>think"))
+    assert "u" not in tags and {name, f"accuracy, {task}, %", "<u>", "</td>", "<u>iou", "<u>think"} <= set(texts)
+    assert "Right answer: <u> or 2" in texts and "embedded in the data file" in "".join(texts)
+    assert term.replace("\ud800", "?") in texts
 
 
 def test_kl_and_a_rewards_own_terms_are_charted_and_nothing_that_is_absent(tmp_path, figures):
@@ -180,12 +185,12 @@ def test_kl_and_a_rewards_own_terms_are_charted_and_nothing_that_is_absent(tmp_p
     metrics = [
         step(n, reward=1, accuracy=5 * n, kl=n / 8, val=n, words_s=None if n == 2 else n, **usual) for n in (1, 2, 3)
     ]
-    make_page(write_run(tmp_path / "run", [*metrics, check(3, a=float("nan"))]))
-    drawn = by_title(figures[1])
-    assert list(drawn) == ["reward", "accuracy reward", "val", "words_s", curves.CURVES["kl"]]
+    _, texts = make_page(write_run(tmp_path / "run", [*metrics, check(3, a=float("nan"))]))
+    drawn = {name: axes for (kind, name), axes in figures.items() if kind == "training"}
+    assert list(drawn) == ["reward", "accuracy", "kl", "val", "words_s"] and "accuracy reward" in texts
     assert drawn["words_s"].lines[-1].get_xydata().tolist() == [[1, 1], [3, 3]]
-    assert drawn[curves.CURVES["kl"]].lines[-1].get_ydata() == approx([1 / 8, 2 / 8, 3 / 8])
-    assert drawn["accuracy reward"].get_ylim()[1] > 15
+    assert drawn["kl"].lines[-1].get_ydata() == approx([1 / 8, 2 / 8, 3 / 8])
+    assert drawn["accuracy"].get_ylim()[0] <= 0 and drawn["accuracy"].get_ylim()[1] > 15
 
 
 def test_seeds_are_a_mean_and_a_standard_deviation_over_the_steps_that_all_have(tmp_path, figures):
@@ -196,8 +201,8 @@ def test_seeds_are_a_mean_and_a_standard_deviation_over_the_steps_that_all_have(
         folders.append(write_run(tmp_path / f"s{seed}", metrics, seed=seed))
     _, texts = make_page(*folders, write_run(tmp_path / "other", [step(0, reward=0)], lr=0.5), folders[0])
     shared = list(zip(*values, strict=False))
-    for axes in (by_title(figures[0])["a"], by_title(figures[1])["reward"]):
-        [bold] = [line for line in axes.lines if line.get_linewidth() == 2]
+    for axes in (figures[report.ACCURACY], figures["training", "reward"]):
+        [bold] = [line for line in axes.lines if line.get_linewidth() == 2 and len(line.get_xdata()) > 1]
         assert list(bold.get_xdata()) == [0, 1] and bold.get_ydata() == approx(list(map(mean, shared)))
         [band] = axes.collections
         for n, each in enumerate(shared):
@@ -205,7 +210,8 @@ def test_seeds_are_a_mean_and_a_standard_deviation_over_the_steps_that_all_have(
             assert (min(edges), max(edges)) == approx((mean(each) - stdev(each), mean(each) + stdev(each)))
         thin = [list(line.get_ydata()) for line in axes.lines if line.get_linewidth() < 1]
         assert thin == [approx(series) for series in values]
-    assert "30.0 ± 26.5 → 50.0 ± 36.1" in texts and "mean of 3 runs ± their sample standard deviation" in "".join(texts)
+    assert texts[texts.index("s0, s1, s2") + 1 :][:3] == ["30.0 ± 26.5 → 50.0 ± 36.1", "+20.0 ± 10.0", "0 → 1"]
+    assert "mean ± their sample standard deviation" in "".join(texts)
     assert texts[texts.index("lr") :][:3] == ["lr", "1e-06", "0.5"]
 
 
@@ -224,21 +230,51 @@ def test_seeds_are_a_mean_and_a_standard_deviation_over_the_steps_that_all_have(
 )
 def test_which_runs_are_seeds_of_one_experiment(change, averaged):
     config = {"model": "m", "seed": 0, "steps": 4, "data": "d", "data_fingerprint": "f", "code": {"commit": "a"}}
-    runs = [report.Run("a", config, [], [], []), report.Run("b", config | {"seed": 1} | change, [], [], [])]
-    assert len(seeds.by_experiment(runs)) == (1 if averaged else 2)
+    runs = [report.Run("a", config, {}, []), report.Run("b", config | {"seed": 1} | change, {}, [])]
+    assert len(report.by_experiment(runs)) == (1 if averaged else 2)
 
 
 def test_seeds_share_a_models_weights_wherever_its_folder_is():
     def experiments(*digests):
         configs = [{"model": f"m{n}", "seed": n, "model_digests": each} for n, each in enumerate(digests)]
-        return len(seeds.by_experiment([report.Run("run", config, [], [], []) for config in configs]))
+        return len(report.by_experiment([report.Run("run", config, {}, []) for config in configs]))
 
     assert experiments({"w": "1"}, {"w": "1"}) == 1
     assert experiments({"w": "1"}, {"w": "2"}) == experiments({}, {}) == experiments(None, None) == 2
 
 
-def test_held_out_terms_are_charted_beside_the_mean_accuracy(tmp_path, figures):
-    metrics = [check(n, a=n / 4, b=1) | {"val_terms": {"iou": 3 * n}} for n in (0, 2)]
-    make_page(write_run(tmp_path / "run", metrics))
-    drawn = {title: axes.lines[0].get_xydata().tolist() for title, axes in by_title(figures[0]).items()}
-    assert drawn == {"held-out accuracy": [[0, 0.5], [2, 0.75]], "held-out iou": [[0, 0], [2, 6]]}
+def test_the_page_opens_with_the_accuracy_over_all_rows_and_charts_the_held_out_terms(tmp_path, figures):
+    more = {"val_count": {"a": 30, "b": 10}, "val_reward": 1.5}
+    metrics = [check(n, a=n / 4, b=1) | more | {"val_terms": {"iou": 3 * n}} for n in (0, 2)]
+    _, texts = make_page(write_run(tmp_path / "run", [*metrics, step(1), step(2)]))
+    opening = texts[texts.index("Held-out, before and after") :][:12]
+    assert opening[7:] == ["25.0 → 62.5", "+37.5", "0 → 2", "run is not finished:", "2 of 4 steps."]
+    assert figures[report.ACCURACY].lines[0].get_xydata().tolist() == [[0, 0.25], [2, 0.625]]
+    assert figures["val_terms", "iou"].lines[0].get_xydata().tolist() == [[0, 0], [2, 6]]
+    assert "1.500 → 1.500" in texts
+
+
+def write_evaluation(folder, right, **entries):
+    questions = [tasks.Question(str(n), "", (), "Yes") for n in range(4)]
+    items = [Item(question, question.id, {"accuracy": ""}, {"Yes": "", "No": ""}) for question in questions]
+    folder.mkdir()
+    write_predictions(folder / "vsr.tsv", items, ["Yes"] * right + ["No"] * (4 - right))
+    evaluate.main([f"--score=vsr={folder}/vsr.tsv", f"--out={folder}"])
+    results = json.loads((folder / "results.json").read_text())
+    (folder / "results.json").write_text(json.dumps({"vsr": results["vsr"] | entries}))
+    return folder
+
+
+def test_evaluations_show_what_was_set_apart_from_what_was_scored(tmp_path):
+    before = write_evaluation(tmp_path / "before", 1, max_pixels=3136, cut_off=12.5)
+    _, texts = make_page(before, write_evaluation(tmp_path / "after", 3, max_pixels=784))
+    assert texts[texts.index("less before, paired") + 1].startswith("+50.0 (")
+    scored, settings = texts.index("What was scored"), texts.index("What was set")
+    assert scored < texts.index("cut_off") < settings < texts.index("max_pixels")
+
+
+def test_evaluations_of_two_readers_are_not_compared(tmp_path):
+    _, texts = make_page(
+        write_evaluation(tmp_path / "a", 1, reader=None), write_evaluation(tmp_path / "b", 3, reader=7)
+    )
+    assert "evaluate.py --score" in texts[texts.index("less a, paired") + 1] and "+50" not in "".join(texts)
