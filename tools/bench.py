@@ -2,13 +2,12 @@
 
     pip install trl && python tools/bench.py --json bench.json
     python tools/bench.py --workload gpu          # a random Qwen2.5-VL-3B; needs an 80 GB GPU and no download
-    python tools/bench.py --workload launches     # counts, not times, of the GPU's code; needs no GPU (launches.py)
+    python tools/bench.py --workload launches     # counts of the GPU's code, by tests/launches.py; needs no GPU
 
 Both sides get the same parameters, processor, questions, precision, loss, rewards and completion lengths.
 """
 
 import argparse
-import contextlib
 import itertools
 import json
 import multiprocessing
@@ -17,33 +16,30 @@ import random
 import sys
 import tempfile
 import time
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import mean
 from typing import Any
-from unittest import mock
 
 import torch
-from torch.nn.modules.module import register_module_forward_hook
 
-sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
-
+ROOT = Path(__file__).resolve().parents[1]
+sys.path[:0] = [str(ROOT), str(ROOT / "tests")]
 import random_models
 import scenes
 import tasks
 import train
-from cr3 import clock, greedy, launch
+from cr3 import clock, launch, outputs
 from cr3.data.dataset import read_data
 from cr3.data.images import load_image
+from cr3.errors import reported
 from cr3.model.prompts import Processor
 from cr3.training import resources
 from cr3.training.learner import Learner
 from cr3.training.prepare import for_device
 from cr3.training.settings import Settings
-from rollout import rollout
 
 GROUP = 8
 Figures = dict[str, float]
@@ -131,20 +127,6 @@ def now() -> float:
     return time.perf_counter()
 
 
-def matmul_rate(device: torch.device, bf16: bool) -> float:
-    """The best FLOP/s of a few large matrix products."""
-    size = 8192 if device.type == "cuda" else 1536
-    dtype = torch.bfloat16 if bf16 else torch.float32
-    matrix = torch.randn(size, size, device=device, dtype=dtype)
-    best = 0.0
-    for _ in range(8):
-        started = now()
-        matrix @ matrix
-        seconds = now() - started
-        best = max(best, 2 * size**3 / seconds)
-    return best
-
-
 # Our side.
 
 
@@ -185,12 +167,9 @@ def run_ours(work: Workload, model: str, questions: list[tasks.Question], plain:
     with launch.ranks() as device:
         settings = for_device(Settings(model, dtype="bf16" if work.bf16 else "fp32", plain=plain), device)
         learner = make_learner(settings, device)
-        flops = count_flops(lambda: time_step(work, learner, settings, questions))  # also the warm-up
+        time_step(work, learner, settings, questions)  # the warm-up
         figures = time_step(work, learner, settings, questions)
-        figures["peak_gb"] = resources.peak_memory(device) / 1e9
-        if not settings.cuda_graphs:  # a replay's layers are not counted
-            figures["matmul_share"] = flops / figures["step_s"] / matmul_rate(device, work.bf16)
-        return figures
+        return figures | {"peak_gb": resources.peak_memory(device) / 1e9}
 
 
 def time_step(work: Workload, learner: Learner, settings: Settings, questions: list[tasks.Question]) -> Figures:
@@ -205,44 +184,6 @@ def time_step(work: Workload, learner: Learner, settings: Settings, questions: l
     assert len(set(completions)) == work.completions  # the update would run equal ones once, which is less work
     assert mean(group.tied for group in groups) == (0.5 if work.tied else 0.0) and metrics["grad_norm"] > 0, metrics
     return figures | {"length": mean(map(len, completions))}
-
-
-def forced_replies(lengths: Iterable[int], steps: list[int]) -> contextlib.AbstractContextManager[object]:
-    """Inside, greedy replies stop at these lengths, in the order asked. `steps` gets each rollout's decoding steps."""
-    waiting = iter(lengths)
-    begun: dict[tuple[int, ...], list[int]] = defaultdict(list)  # by the tokens so far: how many are still to come
-
-    def forced(policy: Any, prompts: Sequence[Any], limits: Any) -> Any:
-        ids = [tuple(prompt.ids.tolist()) for prompt in prompts]
-        wanted = [begun[each].pop(0) if begun[each] else next(waiting) for each in ids]
-        groups = rollout(policy, prompts, torch.tensor(wanted).clamp(max=torch.tensor(limits)).tolist())
-        for start, length, [completion] in zip(ids, wanted, groups, strict=True):
-            completion.tokens = [
-                100 if token in policy.processor.placeholders else token for token in completion.tokens
-            ]
-            completion.stopped = len(completion.tokens) == length
-            if not completion.stopped:
-                begun[(*start, *completion.tokens)].append(length - len(completion.tokens))
-        steps.append(max((len(completion.tokens) for [completion] in groups), default=0))
-        return groups
-
-    return mock.patch.object(greedy, "rollout", forced)
-
-
-def count_flops(function: Callable[[], object]) -> int:
-    """Call it, and count the work of its linear layers. What a backward pass recomputes does not count."""
-    flops = 0
-
-    def count(layer: Any, inputs: Any, output: torch.Tensor) -> None:
-        nonlocal flops
-        in_backward = torch._C._current_graph_task_id() != -1
-        if isinstance(layer, torch.nn.Linear) and not in_backward:
-            products = 3 if output.requires_grad else 1  # the backward pass makes two more
-            flops += 2 * layer.in_features * output.numel() * products
-
-    with register_module_forward_hook(count):
-        function()
-    return flops
 
 
 # TRL's side.
@@ -419,8 +360,11 @@ def parse() -> argparse.Namespace:
     return args
 
 
+@reported()
 def main() -> None:
     args = parse()
+    if args.json:
+        outputs.Folder(args.json.parent, "bench").check([args.json.name])
     visible = os.environ.get("CUDA_VISIBLE_DEVICES", "0")
     os.environ["CUDA_VISIBLE_DEVICES"] = visible.split(",")[0]  # TRL refuses more
     sides = [args.only] if args.only else ["cr3", "trl"]
@@ -428,7 +372,7 @@ def main() -> None:
 
     def save() -> None:
         if args.json:
-            args.json.write_text(json.dumps(results, indent=2) + "\n")
+            outputs.write(args.json, json.dumps(results, indent=2) + "\n", "bench")
 
     for name in args.workload or runnable_workloads():
         if name == "launches":

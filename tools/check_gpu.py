@@ -4,7 +4,7 @@
     torchrun --nproc-per-node 8 tools/check_gpu.py      # each GPU gets the work of one
     python tools/check_gpu.py --tiny                    # a tiny model, anywhere: checks only that the command works
 
-It holds tiny models of each family to the plain policy (parity.py). Then a random Qwen2.5-VL-3B, with train.py's
+It holds tiny models of each family to the plain policy (tests/parity.py). Then a random Qwen2.5-VL-3B, with train.py's
 default flags, takes steps whose completions have a tail to 1,024 tokens, validates and saves. The plain policy
 resumes from that. TRL, if it is installed, gets the same work on one GPU.
 Each part has a process of its own, so one that fails or runs out of memory does not end the others.
@@ -29,7 +29,10 @@ from typing import Any
 import torch
 import transformers
 
-sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+ROOT = Path(__file__).resolve().parents[1]
+sys.path[:0] = [str(ROOT), str(ROOT / "tests")]
+from forced_replies import forced_replies
+
 import bench
 import parity
 import train
@@ -135,7 +138,7 @@ def time_validation(job: Job, learner: Learner, settings: Settings) -> float:
     asked = job.questions * VAL_REPEATS * fsdp.world_size()
     questions = [replace(question, parts=(*question.parts, f" {n}")) for n, question in enumerate(asked)]
     started = bench.now()
-    with bench.forced_replies(itertools.cycle(job.work.lengths(len(questions))), []):
+    with forced_replies(itertools.cycle(job.work.lengths(len(questions))), []):
         train.validate(learner, settings, questions)
     return bench.now() - started
 

@@ -17,6 +17,8 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 import scenes
 import tasks
+from cr3 import outputs
+from cr3.errors import reported
 
 FAMILIES = ("qwen", "internvl", "smolvlm")
 RELATIVES = {"qwen2": "qwen", "qwen3": "qwen", "smolvlm2": "smolvlm"}  # more families, and whose tokens each has
@@ -240,9 +242,17 @@ def save_tiny(folder: Path, family: str, tied: bool = False, spread: float = 0.2
     return save_random(folder, family, config, spread, **more)
 
 
-if __name__ == "__main__":
+@reported()
+def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("family", choices=[*FAMILIES, *RELATIVES])
-    parser.add_argument("folder", type=Path)
-    arguments = parser.parse_args()
-    print(save_tiny(arguments.folder, arguments.family))
+    parser.add_argument("folder", type=outputs.user_path)
+    args = parser.parse_args(argv)
+    with outputs.partial_for(args.folder.absolute()) as partial:
+        save_tiny(partial, args.family)
+        outputs.publish(partial, outputs.Folder(args.folder, "random-model"))  # never over another model
+    print(args.folder)
+
+
+if __name__ == "__main__":
+    main()

@@ -15,7 +15,7 @@ import sys
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import accumulate
+from itertools import accumulate, product
 from pathlib import Path
 from typing import Any
 
@@ -260,7 +260,7 @@ def unique(lists: Iterable[Iterable[Any]]) -> list[Any]:
 def page(runs: Sequence[Run], evaluations: Mapping[str, Path]) -> str:
     loader = jinja2.PackageLoader("cr3.report", "")
     environment = jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True, lstrip_blocks=True)
-    for function in (before_and_after, chart, thumbnail, unique, comparison.recipe, json.dumps):
+    for function in (before_and_after, chart, thumbnail, unique, product, comparison.recipe, json.dumps):
         environment.globals[function.__name__] = function
     experiments = by_experiment(runs)
     return environment.get_template("page.html").render(

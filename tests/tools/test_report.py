@@ -187,7 +187,7 @@ def test_kl_and_a_rewards_own_terms_are_charted_and_nothing_that_is_absent(tmp_p
     ]
     _, texts = make_page(write_run(tmp_path / "run", [*metrics, check(3, a=float("nan"))]))
     drawn = {name: axes for (kind, name), axes in figures.items() if kind == "training"}
-    assert list(drawn) == ["reward", "accuracy", "kl", "val", "words_s"] and "accuracy reward" in texts
+    assert list(drawn) == ["reward", "accuracy", "val", "words_s", "kl"] and "accuracy reward" in texts
     assert drawn["words_s"].lines[-1].get_xydata().tolist() == [[1, 1], [3, 3]]
     assert drawn["kl"].lines[-1].get_ydata() == approx([1 / 8, 2 / 8, 3 / 8])
     assert drawn["accuracy"].get_ylim()[0] <= 0 and drawn["accuracy"].get_ylim()[1] > 15

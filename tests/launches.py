@@ -1,11 +1,12 @@
-"""Count the kernels that the GPU's code launches and the times that its host waits: bench.py --workload launches.
+"""Count the kernels that the GPU's code launches and the times that its host waits.
 
+fast/test_graphs.py holds them to LIMITS, and `tools/bench.py --workload launches` prints them.
 The real code runs on the tests' stand-in GPU, so the counts need no GPU. The model is a Qwen2.5-VL with the 3B's depth,
 since the counts do not depend on its width. A launch is an ATen call that is not a view; a graph's replay is one.
 """
 
 import os
-import sys
+import random
 import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -13,11 +14,9 @@ from typing import Any
 
 import torch
 import transformers
+from forced_replies import forced_replies
 from PIL import Image
 
-ROOT = Path(__file__).resolve().parents[1]
-sys.path[:0] = [str(ROOT), str(ROOT / "tests")]
-import bench
 import random_models
 import stand_in
 import train
@@ -103,12 +102,12 @@ def token_launches(learner: Learner, prompts: Sequence[Prompt]) -> float:
 
 def straggler_share(model: str) -> float:
     """A validation's decoding steps, as a share of those of batches that each wait for their longest reply."""
-    lengths = bench.Workload(model, shortest=100, longest=100, tail=1024).lengths(1024)
+    lengths = random.Random(0).sample([1024 if n % 50 == 25 else 100 for n in range(1024)], 1024)
     settings = Settings(model)
     learner = Learner(settings, Processor(model), torch.device("cpu"))
     learner.policy.stops = set()
     steps: list[int] = []
-    with bench.forced_replies(lengths, steps):
+    with forced_replies(lengths, steps):
         train.validate(learner, settings, [Question("", "", (f"{n:04}?",), "A") for n in range(1024)])
     size = settings.questions_a_validation_batch
     return sum(steps) / sum(max(lengths[start : start + size]) for start in range(0, len(lengths), size))

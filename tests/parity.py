@@ -1,8 +1,7 @@
-"""For check_gpu.py: a tiny random model on this device, beside the plain policy on the CPU."""
+"""A tiny random model on any device, beside the plain policy on the CPU. tools/check_gpu.py runs it on a real GPU."""
 
 import contextlib
 import itertools
-import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -11,7 +10,6 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 import random_models
 from cr3 import fsdp, sharding
 from cr3.fast.check import colour_ramps
