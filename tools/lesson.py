@@ -108,6 +108,7 @@ def write_model(folder: Path) -> None:
 
     import random_models
 
+    transformers.logging.disable_progress_bar()
     words = [*PROMPTS.values(), COUNT, INSTRUCTION, *COLOURS, *BACKGROUNDS]
     processor = random_models.make_processor("qwen", 0, words)  # a token a word, and a token a tag
     processor.tokenizer.add_tokens(["<think>", "</think>", "<answer>", "</answer>"])
@@ -191,11 +192,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--thought", action="store_true", help="the second part: count, by way of a thought")
     args, train_flags = parser.parse_known_args(argv)
 
-    import transformers
-
     import report
 
-    transformers.logging.disable_progress_bar()
     with outputs.claim(args.out / "lesson", "lesson"):
         give_lesson(args.out, args.thought, ["--seed", str(args.seed), *train_flags])
     report.main([str(args.out)])
