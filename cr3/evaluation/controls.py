@@ -8,7 +8,8 @@ from dataclasses import replace
 from statistics import mean
 
 from cr3.errors import UserError
-from cr3.evaluation.scoring import HEADLINE, Item
+from cr3.evaluation.benchmarks import BENCHMARKS
+from cr3.evaluation.items import Item
 from cr3.outputs import digest_of
 from tasks import ImageFile
 
@@ -61,7 +62,7 @@ def with_options(name: str, items: Sequence[Item]) -> list[Item]:
     """The items, each with the options to choose from as its question's `choices`."""
     chosen = []
     for item in items:
-        options = tuple(item.options) or item.question.choices
+        options = item.question.choices or tuple(item.options)
         if not 2 <= len(options) <= MOST_OPTIONS:
             raise UserError(
                 f"{item.question.source}: --likelihood chooses among 2 to {MOST_OPTIONS} options, and this question "
@@ -91,7 +92,7 @@ def ranking(benchmark: str, items: Sequence[Item], log_probs: Sequence[LogProbs]
         right = 0.5 if lead + other_lead == 0 else float(lead + other_lead > 0)
         by_metric["ranked"].append(right)
         for metric, group in items[one].groups.items():
-            if items[other].groups.get(metric) == group and metric != HEADLINE.get(benchmark):
+            if items[other].groups.get(metric) == group and metric != BENCHMARKS[benchmark].headline:
                 by_metric[f"ranked_{metric}"].append(right)
     return {metric: 100 * mean(rights) for metric, rights in by_metric.items()}
 

@@ -6,8 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from cr3.evaluation import benchmarks
-from cr3.evaluation.benchmarks import kind
+from cr3.evaluation.benchmarks import BENCHMARKS, kind
 from cr3.outputs import user_path
 
 
@@ -62,7 +61,7 @@ def default_folder(model: str, think: bool) -> Path:
 
 def make_parser(description: str | None) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
-    names = ", ".join(benchmarks.LOADERS)
+    names = ", ".join(BENCHMARKS)
     paths: dict[str, Any] = {"type": named_path, "action": "append", "default": [], "metavar": "NAME=PATH"}
     count: dict[str, Any] = {"type": positive, "metavar": "N"}
     switch: dict[str, Any] = {"action": argparse.BooleanOptionalAction}
@@ -93,8 +92,8 @@ def make_parser(description: str | None) -> argparse.ArgumentParser:
 def named_path(text: str) -> tuple[str, Path]:
     name, _, path = text.partition("=")
     name = name.lower()
-    if kind(name) not in benchmarks.LOADERS or not path or "/" in name:
-        names = ", ".join(benchmarks.LOADERS)
+    if kind(name) not in BENCHMARKS or not path or "/" in name:
+        names = ", ".join(BENCHMARKS)
         raise argparse.ArgumentTypeError(f"give NAME=PATH, with a name from {names}")
     return name, Path(path).expanduser()
 

@@ -3,14 +3,15 @@
 import base64
 import re
 import string
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from cr3.data.records import Record
 from cr3.data.tables import read_table
 from cr3.errors import UserError
-from cr3.evaluation.benchmark_cells import (
+from cr3.evaluation.cells import (
+    WHOLE,
     gold_answers,
     index_cell,
     letters_of,
@@ -21,29 +22,24 @@ from cr3.evaluation.benchmark_cells import (
     tidy,
     whole_number,
 )
-from cr3.evaluation.benchmark_files import convert, find, image_finder
-from cr3.evaluation.completeness import ROTATION, check_complete
-from cr3.evaluation.scoring import MME_REASONING, YES_NO, Item
+from cr3.evaluation.files import convert, image_finder, refuse
+from cr3.evaluation.items import Item
+from cr3.reading.text import only
+from cr3.reading.values import YES_NO
 from tasks import ImageFile, Question
 
-TSV_FILES = {
-    "mmbench": "MMBench_DEV_EN",
-    "mme": "MME",
-    "mmmu": "MMMU_DEV_VAL",
-    "hallusionbench": "HallusionBench",
-    "mmstar": "MMStar",
-    "ocrbench": "OCRBench",
-}
+MME_REASONING = ("code_reasoning", "commonsense_reasoning", "numerical_calculation", "text_translation")
 MME_PERCEPTION = "OCR artwork celebrity color count existence landmark position posters scene".split()
 MMMU_SPLITS = ("validation", "dev", "test")
 HALLUSION_INDEX = re.compile(r"([^_]+_[^_]+)_[^_]+_([^_]+)_([^_]+)_([^_]+)")  # VD_illusion_1_0_0_0
+ROTATION = 1_000_000  # how far apart the indices of an MMBench question's rotations are
+WITH_A_COMMA = re.compile(r"\W?[\d.]*\d,\d+[^\d,]*")  # "2,5 cm" and "1,250"
+THOUSANDS = re.compile(r"\W?[1-9]\d{0,2},\d{3}\D*")
 
 
-def vlmevalkit(name: str, path: Path) -> list[Item]:
+def vlmevalkit(name: str, file: Path) -> list[Item]:
     """The file holds its images in base64, or else names them."""
-    stem = TSV_FILES[name]
-    file = find(path, f"{stem}.tsv", f"{stem}_V11.tsv")
-    rows = list(read_table(file, "index", "question", "answer"))
+    rows = settled(read_table(file, "index", "question", "answer"))
     image_cells = {tidy(row["index"]).removesuffix(".0"): row.get("image", "") for _, row in rows}
     locate = image_finder(file, f"images/{file.stem}", "images")
 
@@ -61,9 +57,49 @@ def vlmevalkit(name: str, path: Path) -> list[Item]:
         images = [base64.b64decode(image) for image in listed(cell)]
         return [vlmevalkit_item(name, row, images)]
 
-    items = convert(rows, to_items)
-    check_complete(name, items)
-    return items
+    return with_decimal_keys(convert(rows, to_items))
+
+
+def settled(table: Iterable[tuple[str, Record]]) -> list[tuple[str, Record]]:
+    """A cell that reads nan is empty, as pandas meant it. Numeric keys become letters, if the file shows how."""
+    rows = list(table)
+    for _, row in rows:
+        row |= {name: "" for name, cell in row.items() if name != "prediction" and cell.strip().lower() == "nan"}
+    choices = [row for _, row in rows if options_of(row)]
+    numbered = [row for row in choices if WHOLE.fullmatch(tidy(row["answer"]))]
+    readings = [[letter_of(row, first) for row in numbered] for first in (None, 0, 1)]
+    if len(numbered) < len(choices):  # beside letters or texts, a number is no place, or else a slip
+        readings = [] if any(map(all, readings[1:])) else readings[:1]
+    fitting = {tuple(letters) for letters in readings if all(letters)}
+    for row, letter in zip(numbered, fitting.pop() if len(fitting) == 1 else (), strict=False):
+        row["answer"] = letter
+    return rows
+
+
+def letter_of(row: Record, first: int | None) -> str | None:
+    """The option that a number names: as its place when counted from `first`, or else as its text."""
+    number = int(index_cell(row["answer"]))
+    options = options_of(row)
+    if first is None:
+        return only(letter for letter, text in options.items() if index_cell(text) == str(number))
+    return only(letter for letter in options if ord(letter) - ord("A") + first == number)
+
+
+def with_decimal_keys(items: Sequence[Item]) -> list[Item]:
+    """An open question's key 2,5 is 2.5, unless the file has decimal points too, or a key such as 1,250."""
+    keys = [(item.question.source, tidy(key)) for item in items if item.rule == "open" for key in item.golds]
+    commas = [(source, key) for source, key in keys if WITH_A_COMMA.fullmatch(key)]
+    if all(THOUSANDS.fullmatch(key) for _, key in commas):
+        return list(items)
+    if any(re.search(r"\d\.\d", key) or THOUSANDS.fullmatch(key) for _, key in keys):
+        problems = [f"{source}: the comma of the answer {key!r} may be a decimal one, or not" for source, key in commas]
+        refuse(problems, "are ambiguous; write 2.5 for a decimal, 1250 for thousands, and 2, 5 for two numbers")
+
+    def with_points(item: Item) -> Item:
+        points = [tidy(key).replace(",", ".") for key in item.golds if WITH_A_COMMA.fullmatch(tidy(key))]
+        return replace(item, golds=[*points, *item.golds]) if item.rule == "open" else item
+
+    return list(map(with_points, items))
 
 
 def vlmevalkit_item(name: str, row: Record, images: Sequence[ImageFile]) -> Item:
@@ -74,17 +110,7 @@ def vlmevalkit_item(name: str, row: Record, images: Sequence[ImageFile]) -> Item
         raise UserError("there is no answer; use a split that has them")
     text = row.get("question", "")
     question = Question(index, name, (*images, text), answer)
-    if name == "mme":
-        return mme_item(question, row)
-    if name == "hallusionbench":
-        return hallusionbench_item(question, row)
-    if name == "ocrbench":
-        return ocrbench_item(question, row)
-    if name == "mmbench":
-        return mmbench_item(question, row)
-    if name == "mmmu":
-        return mmmu_item(question, row)
-    return general_item(question, row)
+    return ITEM_MAKERS[name](question, row)
 
 
 def mme_item(question: Question, row: Record) -> Item:
@@ -100,7 +126,7 @@ def mme_groups(question: Question, category: str, image: str) -> Item:
     return Item(question, f"{category}/{image}", groups, YES_NO)
 
 
-def hallusionbench_item(question: Question, row: Record) -> Item:
+def hallusion_item(question: Question, row: Record) -> Item:
     """It counts answers (aAcc), figures with every question right (fAcc), and questions right on each figure (qAcc)."""
     match = HALLUSION_INDEX.match(question.id)
     if not match:
@@ -219,3 +245,13 @@ def interleave(text: str, images: Sequence[ImageFile]) -> tuple[str | ImageFile,
         elif piece:
             parts.append(piece)
     return tuple(parts)
+
+
+ITEM_MAKERS = {
+    "mmbench": mmbench_item,
+    "mme": mme_item,
+    "mmmu": mmmu_item,
+    "hallusionbench": hallusion_item,
+    "mmstar": general_item,
+    "ocrbench": ocrbench_item,
+}

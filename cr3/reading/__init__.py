@@ -1,11 +1,11 @@
-"""What a reply says. No torch.
+"""What a reply says: one reader for benchmarks, validation and a user's own answers. No torch.
 
-text.py       a reply without its thinking, LaTeX and Markdown
-cues.py       the words, English and Chinese, with which a reply declares, denies, doubts or concludes
-mentions.py   a place where a reply names an answer, and what the words round it make of it
-naming.py     where a reply names an option: by its letter, its text or its value
-options.py    the rules that read a choice among options
-numerals.py   numbers, however they are written
-free_form.py  the rules that read an open answer
-values.py     whether two answers have one value: the rule for a user's own questions
+text.py      a reply without its thinking, LaTeX and Markdown
+numerals.py  numbers, however they are written
+marks.py     where a reply names an option or a number
+cues.py      the wordings with which it declares, denies or doubts one
+rules.py     which of them is its answer
+values.py    whether that answer is the key
 """
+
+VERSION = 2  # in results.json. Raise it with any change that can move a score

@@ -1,163 +1,120 @@
-"""The words with which a reply declares, denies, doubts or concludes. Each cue has its English, then its Chinese.
+"""The wordings that rules.py looks for, in English and Chinese.
 
-They are matched in a text where § stands for each answer that is named, so that no word of an option is a cue.
-A cue that ends in $ is looked for before the answer, and one that starts with ^ after it.
+§ is an answer's mark, ¬ is any other character but a line end, and … is FILLER. Every repeat is bounded, or is never
+tried twice, so that reading takes linear time.
 """
 
 import re
 
+FILLER = (  # what may stand before an answer, such as ": most likely option"
+    r"(?:[\s:(\['⟦=≈€£¥】-]|\b(?:[a-z]{2,12}ly|most|indeed|thus|therefore|then|about|around|options?|choice|letter"
+    r"|an?|the|[a-z](?= ?=))\b|选项|大?约|一[个只座种]){0,12}+"
+)
+
 
 def cue(*alternatives: str) -> re.Pattern[str]:
-    return re.compile("|".join(alternatives), re.IGNORECASE | re.ASCII)  # so that \b sets English apart from Chinese
+    pattern = "|".join(alternatives).replace("…", FILLER)
+    pattern = pattern.replace("§", "[\ue000-\uf8ff]").replace("¬", "[^\ue000-\uf8ff\n]")
+    return re.compile(pattern, re.IGNORECASE | re.ASCII)  # so that \b sets English apart from Chinese
 
 
-# Parts of cues.
+IS = r"(?:\b(?:is|are|was|were|be)\b|'s\b)"
+VERBS = rf"(?: (?:{IS}|can|would|must|seems|also|the|most|[a-z]{{2,12}}ly)){{1,5}}"  # " would be the most"
+NOT = r"(?:\b(?:not|cannot|never|neither|nor|hardly)\b|n't\b)"
+RIGHT = r"(?:correct|right|best|final|true|closest|appropriate|accurate|plausible|likely|better)"
+WRONG = r"(?:wrong|incorrect|false|unlikely|impossible|ruled out|eliminated|excluded|tempting|(?<=is )out\b|too \w)"
+UNIT = r"(?: ?(?:(?![ \d.,;:()=+×])¬){1,12}?)??"  # after a number
 
-SURELY = r"(?:\w+ly|most|more|indeed|thus|therefore|then|hence|now|still|just|in fact|of course|also|far|much|here)"
-ROUGHLY = r"(?:about|around|approx\.?|equal to|close to|closest to|almost|大?约为?|大概)"
-NOUN = r"(?:\b(?:options?|choices?|letter|answer|an?|the)\b|选项|一[个只座种位条件张辆把朵棵头匹幅名架艘杯碗])"
-FILLER = rf"(?:[^\w§.\u4e00-\u9fff]|\b{SURELY}\b|{ROUGHLY}|{NOUN}){{0,14}}"  # ": most likely option ("
-IS = r"(?:\b(?:is|are|was|were|be|remains)\b|'s\b)"
-VERB = rf"(?:(?:{SURELY}|is|are|was|would|should|must|has to|seems?|looks?|appears?|to|be|like|can|as|the|an?|my) )"
-VERBS = VERB + "{0,6}"  # "would seem to be the "
-NOT = r"(?:\b(?:not|cannot|never)\b|n't\b)"
-CLOSED = r"^[ )\]】']*(?:选?项)?"  # what may stand between an answer and the words about it
-BARE = r"(?i)[^\w§]*(?:(?:option|choice|选项)[^\w§]*)?"  # all that stands beside an answer that stands alone
-RIGHT = r"(?:correct|right|best|final|true|closest|likely|appropriate|accurate|suitable|plausible|matching|better)"
-WRONG = (
-    r"(?:wrong|incorrect|false|unlikely|impossible|implausible|invalid|inaccurate|inconsistent|irrelevant|absent"
-    r"|out\b|ruled out|eliminated|excluded|rejected|discarded|tempting|misleading|distractor|nowhere|too \w|less \w)"
-)
+# How a reply is laid out.
 
-# Where a sentence or a clause ends.
-
-SENTENCE_END = cue(r"(?<!approx)(?<!fig)\.(?!\w)", r"[!?;\n]")
+MARK = cue("§")
+SENTENCE_END = cue(r"(?<=[.!?;\n])")
 CLAUSE_END = cue(
-    r",",
-    r" - ",
-    r"(?<!thing )(?=\b(?:but|so|because|since|while|whereas|(?:al)?though|therefore|thus|hence|however|yet)\b)",
-    r"(?=\band (?:it|the|this|that|there|I|§ is|§ was)\b|\bas (?:it|the|there|they)\b)",
-    r"(?=但|而|因为|由于|所以|因此)",
+    r"(?<=[.!?;,\n])|(?<=§[:)])|(?= - |\((?!§))",
+    r"(?=\b(?:but|so|because|since|while|whereas|which|(?:al)?though|(?:and|as) (?:it|the|there|I))\b)",
+    r"(?=但|而|因为|所以|因此)",
 )
-
-# What joins two answers into one mention: "A or B", "A, B and C", "A/B".
-
-EITHER = r"(?:\bn?or\b|/|(?:或者?|还是|要么)[是选]?)"
-BOTH = r"(?:\band\b|\bas well as\b|[,&和与及])"
-MAYBE = r"(?:\b(?:maybe|perhaps|possibly|probably|else|even)\b|可能是?|也许是?)"
-OR = cue(rf"[ )\]】',(]*(?:and/)?{EITHER}(?: ?{MAYBE})?{FILLER}")
-AND = cue(rf"[ )\]】',]*{BOTH}{FILLER}")
-OWN_VERB = cue(rf"{CLOSED}(?:(?:is|was|does|has|would|can)(?:n't|not)?\b|\w+s\b|[不是错太])")  # "B, and C is wrong"
-LIST_GOES_ON = cue(r"^(?:,? or |, \d)")  # after the 14 of "12, 14 or 16"
-
-# Choosing.
-
-DECLARES = cue(
-    rf"\banswer\b[^§.,\n]{{0,70}}?(?:{IS}|[:=-]){FILLER}$",  # "The answer to this would be: "
-    rf"\b(?:answer|ans)\b{FILLER}$",
-    rf"\b(?:{RIGHT}|my|the|only) (?:option|choice|letter|one|match|guess|pick|statement|caption|response)\b"
-    rf"[^§.,\n]{{0,70}}?(?:{IS}|:){FILLER}$",
-    rf"\b(?:choose|chose|pick|select|(?:go|going) (?:with|for)|opt for|settle on|lean\w* towards?){FILLER}$",
-    rf"\bI(?:'d| would) say{FILLER}$",
-    rf"(?:^|\n)(?:choice|selection|conclusion|result|final):{FILLER}$",
-    rf"(?:答案|答(?=:))[应该就当只能定可]*[是为选]?{FILLER}$",
-    rf"(?:正确|最佳|合适|符合题意)的?(?:选项|选择|一项)?(?:应该?)?[是为:]{FILLER}$",
-    rf"选择?的?[是为]?(?!项){FILLER}$",
-    r"【[^】§]{0,30}$",
+NEXT_QUESTION = cue(r"\nquestion:")  # which a base model may go on to ask itself
+BRACKETED = cue(r"(?<![a-z])[(\[【] ?(§) ?[)\]】]")
+NEXT_IN_A_ROW = (
+    rf"{UNIT}[⟧ ,(]{{0,3}}(?:\bor\b|[/~]|或者?|还是选?)…§",  # "A or B", "12 m or 14 m"
+    r"[⟧ ]{0,2}(?:and|to|in|(?:[a-z]{2,9} )?of|[-&和与到至⟦])…§",  # "A and B", "10 to 12", "3 rows of 4"
+    r"⟧?[,;](?: and)?…§(?! (?:is|was|has|does|would)\b|[不错是])",  # "A, B", but not "A, and B is wrong"
+    r"[.:)]? ?(?:the )?§(?= ?(?:[^\w ]|$|because|or\b|and\b))| §",  # "B. dog"
 )
-CALLS_RIGHT = cue(
-    rf"{CLOSED}(?:[:,(-] ?)?(?:(?:this|that|which) )?{VERBS}"
-    rf"(?:{RIGHT}\b(?! (?:of|next|in|at|on|behind|above|below)\b)|(?:choice|pick|one)\b ?(?:[.,]|$)|answer\b)",
-    rf"{CLOSED}(?:{SURELY} |best )?(?:fits|matches|describes)\b",
-    rf"{CLOSED}(?:[:,] ?)?[是为才更最]*(?:正确|对的|符合|合适|答案)",
-)
-STATES = cue(
-    rf"(?:{IS}|[=≈:]|\b(?:equals?|gives?|get|yields?|makes?|making|giving|leaves|leaving|covering|totals?|obtain)\b"
-    r"|\b(?:shows?|depicts?|indicates?|suggests?|has|contains?|takes|costs|weighs|(?:looks?|seems?) like)\b"
-    r"|\b(?:comes?|amounts?|points?|belongs?|up|out) to\b"
-    r"|\b(?:an?|the) (?:\w+ ){1,2}of\b(?<!left of)(?<!right of)(?<!front of)(?<!top of)"  # "an area of "
-    rf"|[是为有得共]|等于|得到|属于){FILLER}$",
-    rf"{IS} (?:\w+ing|made (?:of|from)|(?:\w+ed )?(?:to|on|in|at))\b{FILLER}$",  # "is playing ", "is on the "
-)
-CONCLUDES = cue(
-    r"\b(?:so(?! (?:that|far|much|many)\b)|therefore|thus|hence|consequently|overall|finally|altogether)\b",
-    r"\bin (?:conclusion|total|all|short|summary)\b|\b(?:which|that|this) (?:means|leaves|makes|gives)\b",
-    r"\b(?:leaving|making|giving|conclude|for a total)\b",
-    r"所以|因此|故(?![宫事乡障])|综上|可见|可知|总共|一共",
-)
-RECONSIDERS = cue(
-    r"\b(?:wait|actually|on (?:second thoughts?|reflection)|chang\w+ my mind|correction|I mean|reconsider\w*)\b",
-    r"\b(?:(?:looking|look) (?:again|(?:more )?close\w*)|closer (?:look|inspection)|in fact|instead(?! of))\b",
-    r"等等|更正|仔细看|再看|其实|实际上",
+IN_A_ROW = cue(f"§(?:{'|'.join(NEXT_IN_A_ROW)})+")
+WORKING = cue(rf"§(?:{UNIT}\)? ?[-+×x÷/] ?\(?§){{1,9}}{UNIT}\)? ?(?=[=≈])")  # the "6 × 4" of "6 × 4 = 24"
+IN_A_FORMULA = cue(
+    r"§(?= ?[+×÷]|:§| ?[-/] ?[a-z]\b(?![ '][a-z]))",  # "5 + x", "3:4"
+    r"(?:[+×÷/√±]|\\[a-z]{2,6}|\b[a-z] -|[a-z]\(|\b(?:twice|double|times|plus|minus|root of)) ?[({]?§",  # "sin(5)"
 )
 
 # Not choosing.
 
-DENIES_NEXT = cue(
-    rf"{NOT}(?! only)(?:(?!{IS}|:| and ).)*$",  # "It does not look like ", but not "What is not a fish is "
-    rf"{NOT} (?:\w+ly )?(?:be|(?:\w+ ){{1,2}}to be|(?:think|believe|say|mean)\b.*){FILLER}$",
-    rf"\b(?:no(?= )|neither|nor|without|except|unlike|than|instead of|lacks?)\b(?: \w+){{0,2}}?{FILLER}$",
-    rf"\b(?:rul\w+ out|eliminat\w+|exclud\w+|reject\w*|discard\w*|unlikely to be|anything but){FILLER}$",
-    rf"(?:\b(?:compared|mistaken|confused|opposed) (?:to|with|for)|§ over|\btoo \w+ (?:to be|for)){FILLER}$",
-    rf"\b(?:wrong|incorrect|tempting) (?:answer|option|choice)s? {IS}{FILLER}$",
-    r"(?:不(?![过同仅错远少难])|没有|并非|而非|绝非|排除|比(?![较例]))(?:(?!的是).){0,6}$",
+RECONSIDERS = cue(
+    r"\b(?:wait|actually|oops|no,|on (?:second thoughts?|reflection)|chang\w{1,3} my mind|correction|I mean)",
+    r"\b(?:scratch that|look(?:ing)? (?:again|closer|more closely)|closer (?:look|inspection)|reconsider)",
+    r"等等|更正|其实",
 )
-DENIES_LAST = cue(
-    rf"{CLOSED}{VERBS}(?:{WRONG}|not\b(?! only))",
-    rf"{CLOSED}(?:{SURELY} )?(?:\w+n't|cannot|(?:do|does|did|could|will) not|fails?|lacks?|ignores?)\b",
-    rf"{CLOSED}would (?!{VERBS}(?:{RIGHT}|answer|choice|guess|pick|fit|it)\b)",  # "A cat would have whiskers"
-    rf"{CLOSED}[:(-] ?(?:(?:this|that|it) )?{VERBS}(?:{WRONG}|no\b|not\b|\w+n't|does not)",  # "A. basalt: too dark"
-    rf"{CLOSED}(?:[:,] ?(?=[不错排][^§]{{0,2}}(?:[.,]|$)))?[是都均也并显然明可以被应]*(?:不|错|排除|没有|有误|太)",
+DENIES = cue(
+    rf"(?<!if )(?:{NOT}(?: be)?|不是|而非|排除)…§",
+    r"\b(?:rather than|instead of|unlike|(?:any|every)thing but|rule out|exclude)…§",
+    rf"§(?:, which|[.,] (?:this|that))?{VERBS} (?:{WRONG}|not (?:the )?{RIGHT})",  # "A is wrong"
+    r"§(?:[ .:(-]{1,3}(?:wrong|incorrect|too \w)|项?[都均]?(?:不正确|不对|错))",  # "A: incorrect"
 )
 DOUBTS = cue(
-    r"\b(?:whether|unless|suppose|I doubt|doubtful|if(?!.*\b(?:would|will|then)\b))\b", r"是否|是不是|如果|假如|假设"
+    rf"{NOT}|\b{WRONG}|\b(?:no(?! doubt)|none|nothing|without|except|absent)\b",
+    r"\b(?:lack|fail|refuse|reject|remove|eliminate|mistake)[nsd]?\b",
+    r"\b(?:(?<!no )doubt|whether|unless|if|or|suppose|assum\w{1,3}|thought|would have|partly)\b|\?",
+    r"\b(?:than|compared|between|least|less|worst|second best|as many|as much)\b|[<>≤≥≠]",
+    r"\b(?:similar to|is like|opposite of|far from)\b",
+    r"\b(?:over|under|above|below|up to|at most|almost|nearly|half)…§|§ and(?: up| over| more|$)",
+    r"[不没非比或]|无(?!疑)|是否|如果|之间|以[上下]",
 )
-DECLINES = cue(
-    rf"(?:{NOT}|\b(?:unable|impossible|hard|difficult|no way|too \w+(?: for me)?)\b)(?: \w+){{0,3}}? "
-    r"(?:tell|say|determined?|answer(?:ed)?|choose|decide|identif\w+|know|judge|work(?:ed)? out|make out|calculated?"
-    r"|computed?|distinguish\w*|recogni\w+|discern|verify|confirm|read|count|pick|select|solved?|found|find)\b",
-    rf"{NOT} (?:be )?(?:\w+ly )?(?:sure|certain|clear|enough|possible|provided|given|listed|among)\b",
-    rf"{NOT} (?:in|one of) the \w* ?(?:options|choices)\b|\bwould (?:be needed|need)\b",
-    rf"{NOT} (?:see|view|access) (?:\w+ )?(?:image|picture|photo|figure)",
-    r"\b(?:unsure|unclear|uncertain|unknown|insufficient|no idea|sorry|it depends)\b",
-    r"\b(?:please|could you|can you) (?:provide|upload|share|send|clarify)\b",
-    r"\b(?:none|neither) of (?:the |these |those )?(?!other|remaining)(?:\w+ )?(?:options|choices|answers|above)",
-    r"\b(?:none|neither) (?:of (?:them|these) )?(?:is|are|fits?|match\w*)\b|\bno (?:correct )?(?:option|answer)\b",
-    r"无法|不能(?:确定|判断)|不确定|难以|很难|看不[清出]|不清楚|不知道|[拿说]不准|不好说|抱歉|信息不足",
-    r"没有(?:正确|合适|一个|任何选项)|(?:以上|所有|(?<!其[他余])选项)[^,.§]{0,4}[都均][不没错]",
+CONDITION = cue(r"\b(?:if|otherwise|or)\b|如果|否则")
+OFFERS = cue(  # another answer, after the one that was given
+    r"\b(?:(?:could|might|may|can)(?: [a-z]{2,8}){0,3}? be|(?:so|as) is|(?:so|therefore,?) it (?:is|must be))…(§)",
+    r"\b(?:also|(?<![a-z] )(?<!§ )or|maybe|perhaps|possibly|otherwise|alternatively|if not)\b,?(?: it is| it's)?…(§)",
+    r"(§)(?: [a-z]{2,8}){0,3} (?:also|equally|just as|as well|too|possible)\b",
+    r"(?:[也或]是?|可能是)…(§)|(§)也",
 )
-BUT = cue(r"\b(?:but|however|still|nevertheless|guess|likely|probably)\b", r"但|不过|然而")
-TENTATIVE = cue(r"\b(?:could|might|may|maybe|perhaps|possib\w+|either|if|otherwise)\b", r"可能|也许|或许|如果|否则")
-OFFERS_NEXT = cue(
-    rf"\b(?:(?:could|might|may|can)(?: also| equally| just as well| well)? be|{IS} also|so is|so (?:could|does)|as is"
-    rf"|or|maybe|perhaps|possibly|otherwise|alternatively)\b(?:,? it(?: is|'s))?{FILLER}$",
-    rf"(?:也|或者?|否则)(?:有?可能|许|可以)?[是选]?{FILLER}$",
+REFUSAL = (
+    rf"(?:{NOT}|\b(?:unable|impossible|hard|difficult|no way)\b)(?: \w{{1,12}}){{0,3}}? "
+    r"(?:tell|say|determined?|decide|know|identify|confirm|find|read|see|sure|certain|clear|enough|provided|given|among)\b"
+    r"|\b(?:unsure|unclear|sorry|depends|could you|please)\b|无法|不能?确定|难以|很难|看不|抱歉|没有一个"
 )
-OFFERS_LAST = cue(
-    rf"{CLOSED}(?:is|are|seems|looks|could|might|may|can|would|fits|works)\b(?: be)? ?"
-    r"(?:equally|just as|possible|(?:\w+ ){0,2}(?:too(?! \w)|as well))",
-    rf"{CLOSED}{VERBS}(?:(?:could|might|may) )?also {VERBS}(?:{RIGHT}|possib|valid|fit|work|match|answer|reasonable)",
-    rf"{CLOSED}(?:也|同样)(?:是|有?可能|正确|对|可以|符合)",
+PLAN = r"\b(?:let's|let (?:us|me)|(?:I|we) will|need(?:ed)?)\b|首先|让我"
+HESITATES = cue(rf"(?:{REFUSAL}|{PLAN})(?:(?!\bbut\b|但)[^.!?\n])*+")  # to the end of its sentence, or its "but"
+OBJECTS = cue(r"\b(?:but|however|yet|now)\b|但")
+CUT_OFF = cue(
+    r"(?:\b(?:the|an?|and|or|but|of|to|in|by|with|which|is|are|we|so|as)|[,:=+×(])$",
+    r"[.\n](?:(?![.!?])¬){15,200}\w$",  # a later sentence that has no end
 )
-NEXT_TO_OR = cue(r"\bor (?:an? |the )?§|§ or \w", r"或者?§|§或")
+ASIDE = cue(r"\W{0,3}(?:because|since|as|while|whereas|(?:al)?though|which|with|given|using)\b| ?(?:\(|因为|虽然)")
+IN_PASSING = cue(r"\b(?:in|on|at|of|for|from|with|by|per|after|behind)…§")
 
-# Neither choosing nor refusing.
+# Choosing.
 
-ASIDE = cue(
-    r"^\W*(?:because|since|as|given|while|whereas|(?:al)?though|with|which|where|when|after|despite|using|from|judging"
-    r"|based on|(?:out )?of|at|note|check\w*|explanation|reason\w*|(?:this|that)(?: is|'s) because)\b",
-    r"\([^)]*\w[^)]*$",  # within brackets
-    r"^\W*(?:因为|由于|虽然|根据|其中)",
+DECLARATION = cue(
+    rf"\b(?:answer|(?:{RIGHT}|my) (?:option|choice|pick|guess))\b[a-z ]{{0,40}}?(?:{IS}|:)",  # "The answer to it is"
+    r"\banswer(?=\n| -)|^answer\b|⟦|答案[应该就]{0,2}[是为选]?|答:|正确的?(?:选项)?[是为:]",
 )
-CONCEDES = cue(r"\b(?:al)?though\b|\bwhile\b|\bbut I\b.{0,20}(?:sure|certain)$", r"虽然|尽管")
-PLANS = cue(
-    r"\b(?:let(?:'s| us| me)|(?:we|I) (?:\w+ )?(?:need|have) to(?! (?:say|go|choose|pick)))\b",
-    r"\b(?:we|I)(?: will|'ll| must| should) (?:first|now|check|look|compare|examine)\b",
-    r"^\W*(?:first,? )?(?:(?:start|begin) by|consider|compare|check|look at|recall)\b|\bthe question (?:asks|is)\b",
-    r"让我|我们(?:需要|先|来)|需要先|首先.?(?:看|观察|分析)",
+CHOOSES = r"\b(?:I|we)(?:'d|'ll| would| will)? (?:choose|pick|select|go with|go for)\b|选择?(?!项)是?"
+DECLARES = cue(rf"(?:{DECLARATION.pattern}|{CHOOSES})…(§)")
+CALLS_RIGHT = cue(
+    rf"(§){VERBS} (?:{RIGHT}\b(?! (?:of|to|in|at|on|next)\b)|answer)",
+    r"(§)(?:[ :(-]{1,3}correct|(?:选?项)?[是最也]?(?:正确|符合))",
 )
-WORKS_ON = cue(r"\b(?:next|now|then|still|let|we|need to|to (?:get|find))\b", r"\band the [\w ]+ is$", r"接下来|然后")
-DANGLES = cue(
-    r"(?:\b(?:the|an?|and|or|but|then|of|to|in|on|at|by|for|from|with|that|which|is|are|be|we|so|because|as|can|if)"
-    r"|[,:=+×(]|然后|接着|[和再是])$"
+ALONE = cue(r"(?m:^[ (\[⟦•-]{0,4}(?:option |a |the )?(§)[ .)⟧]{0,3}$)")
+OPENS = cue(r"[ (\[•-]{0,4}(?:option |an? |the )?(§)(?:[.:)!\n]|,? (?:because|since)| ?[,(-](?![^.\n]{0,200}§))")
+LISTS = cue(r"(?:\n\W{0,4}?|[.;] )(?:option |a |the )?(§)(?:[.:)\n]| -|$)", r"(§)[.)] (?-i:[a-z])")
+CONCLUDES = cue(
+    r"\b(?:so|therefore|thus|hence|in total|a total of|which (?:means|leaves)|leaving|making)\b,?", "所以|因此|综上"
 )
+STATES = cue(rf"(?:{IS}|[=≈是为有]|\b(?:equals?|gives?|get|yields?|comes to|shows?)\b)…(§)")
+STATES_ANOTHER = cue(rf"{IS} an? ¬")  # something that is no option
+STATES_AN_OPTION = cue(rf"(?:{IS}|\bto) option (§)")
+SUBJECT = cue(rf"(?:it|this|that|they|the(?: (?!and\b)[\w']{{1,20}}){{1,8}}?) ?{IS} (?:an? |the )?")  # "The disc is "
+REASON = cue(r",? (?:because|since|which)\b")
+NEXT_SENTENCE = cue(r"[.\n]\s?(?=(?-i:[A-Z])\S{0,20} \S{1,20} \S)")  # of three words or more
+HEDGES = cue(r"\b(?:or|maybe|perhaps|possibly|might|could|also|wrong|incorrect)\b", RECONSIDERS.pattern)

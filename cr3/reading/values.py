@@ -1,99 +1,107 @@
-"""The one rule by which a user's own answers match, in training, validation and evaluate.py: by value."""
+"""Whether a reply's answer is the key. Training, validation and evaluate.py all judge a user's own questions here."""
 
 import re
-from fractions import Fraction
+from collections.abc import Sequence
 
-from cr3.reading.numerals import find_numerals
-from cr3.reading.text import BRACED, FONT, final_text, without_markup
+from cr3.reading import rules
+from cr3.reading.marks import Options, as_quantity
+from cr3.reading.numerals import as_number, same_number
+from cr3.reading.text import final_text, plain
 from rewards import read_answer
 from tasks import Question
 
-LONGEST = 2000  # characters. Longer answers match only letter for letter
-WRAPPING = [
-    (r"^\\(?:boxed|fbox)\s*\{(.*)\}$", r"\1"),
-    (FONT + BRACED, r"\1"),
-    (r"^(\$\$?|\*\*|`|\")(.+)\1$", r"\2"),
-    (r"^\\[(\[](.+)\\[)\]]$", r"\1"),
-    (r"^\(?([A-Za-z])\)$", r"\1"),  # an option's letter
-    (r"(?<=[^.])[.。]$", ""),
+Verdict = tuple[str | None, bool]  # what a reply says (None if that cannot be read), and whether it is right
+
+YES_NO = {"Yes": "", "No": ""}  # options whose labels say it all
+SPELLING = [  # without a box, a full stop, and any space that parts neither words nor numbers
+    (r"^⟦(.*)⟧\.?$", r"\1"),
+    (r"(?<=[^.])\.$", ""),
+    (r"^\(?([a-z])\)$", r"\1"),  # an option's letter
+    (r"(?<![\d.])(\d++)\.0++(?![\d.])", r"\1"),
+    (r"(\\[a-z]+) ", r"\1"),
+    (r"(?<![\w.]) | (?![\w.])|(?<=\d) (?=[a-z])|(?<=[a-z]) (?=\d)|(?<=\b[a-z]) (?=[a-z]\b)", ""),
 ]
-SPELLING = [
-    (r"(?<![\d.])(\d+)\.0+(?![\d.])", r"\1"),
-    (r"\\[dt]frac", r"\\frac"),
-    (r"\\(?:left|right|displaystyle)\b", ""),
-    (r"\\[,;:! ]|\\q?quad\b", " "),
-    (r"\s+", " "),
-    (r"(?<!\w) | (?!\w)|(?<=\d) (?=\D)|(?<=\D) (?=\d)|(?<=\b[a-z]) (?=[a-z]\b)", ""),  # not between words or numbers
-    (r"\{(\w|\\[a-z]+)\}", r"\1"),  # x^{2}
-]
-PARTS = {"half": 2, "halves": 2, "third": 3, "quarter": 4, "fourth": 4, "fifth": 5, "eighth": 8, "tenth": 10}
-IN_PARTS = re.compile(rf"(?i)(\w+)[ -]({'|'.join(PARTS)})s?")  # "two thirds"
 
 
 def accepted(completion: str, question: Question) -> tuple[str, ...]:
-    """The question's right answers. A user's own also has the completion's, if that is another spelling of one."""
+    """The answers that Eq. 3 pays. For a user's own question, the completion's is one if the reader finds it right."""
     given = read_answer(completion)
-    if question.by_value and given and any(same_value(given, answer) for answer in question.answers):
-        return (*question.answers, given)
-    return question.answers
+    if not question.by_value:
+        return question.answers
+    keys = keys_of(question.answers, question.options)
+    return (*keys, given) if given and judge_own(given, keys, question.options)[1] else keys
+
+
+def keys_of(answers: Sequence[str], options: Options) -> tuple[str, ...]:
+    """With options, only the right options' letters."""
+    return tuple(answer for answer in answers if answer in options) or tuple(answers)
 
 
 def in_tags(reply: str) -> str:
-    """A reply without an answer block is its own answer, but for any thought and a full stop."""
-    return reply if "<answer>" in reply else f"<answer>{final_text(reply).removesuffix('.')}</answer>"
+    """A reply without an answer block is its own answer, but for any thought, and a full stop after one word."""
+    text = final_text(reply)
+    return reply if "<answer>" in reply else f"<answer>{text if ' ' in text else text.removesuffix('.')}</answer>"
 
 
-def same_value(given: str, gold: str) -> bool:
-    r"""Nothing is rounded, and no unit is dropped but % and °.
+def judge_own(text: str, answers: Sequence[str], options: Options) -> Verdict:
+    """A user's own question. With options only the option counts. Without, nothing is rounded and a key's unit counts.
+
+    >>> judge_own("Answer: B", ["B"], {"A": "50%", "B": "0.5"}), judge_own("There are three cups.", ["3"], {})
+    (('B', True), ('3', True))
+    """
+    keys = keys_of(answers, options)
+    if options:
+        label = rules.read_option(text, options)
+        return label, label in keys
+    return judge_open(text, keys, is_strict=True)
+
+
+def judge_open(text: str, keys: Sequence[str], is_strict: bool = False) -> Verdict:
+    """A question without options. Unless `is_strict`, a number may be rounded, and units are ignored.
+
+    >>> judge_open("So it is about $3.43 a day.", ["24/7"]), judge_open("It is not Tampa.", ["Tampa"])
+    (('3.43', True), ('not Tampa', False))
+    """
+    verdicts = [judge_by_key(text, key, is_strict) for key in keys]
+    return max(verdicts, key=lambda verdict: verdict[1])
+
+
+def judge_by_key(text: str, key: str, is_strict: bool) -> Verdict:
+    """The key says what kind of answer to look for: yes or no, a number, or words."""
+    if same_value(text, key):
+        return text, True
+    if spelling(key).title() in YES_NO:
+        label = rules.read_option(text, YES_NO)
+        return label, label == spelling(key).title()
+    wanted, unit = as_quantity(spelling(key)) or (None, "")
+    if wanted and not (is_strict and unit.strip("°")):
+        number = rules.read_number(text)
+        if number is None:
+            return None, False
+        return str(number), same_number(number, wanted, rounded=not is_strict) and same_money(text, key)
+    said = rules.read_words(text)
+    return said or None, same_value(said, key)
+
+
+def same_value(given: str, key: str) -> bool:
+    r"""Two spellings of one answer. Nothing is rounded, and no unit is dropped but %, ° and a sign of money.
 
     >>> same_value("1,250", "1250.0"), same_value(r"\boxed{0.5}", "a half"), same_value("0.33", "1/3")
     (True, True, False)
     """
-    if max(len(given), len(gold)) > LONGEST:
-        return given.casefold() == gold.casefold()
-    given, gold = unwrapped(given), unwrapped(gold)
-    if spelling(given) == spelling(gold):
-        return True
-    one, other = number(given), number(gold)
-    if one is None or other is None or len(set(given + gold) & set("$€£¥")) > 1:
-        return False
-    (value, is_percent), (other_value, other_is_percent) = one, other
-    if is_percent == other_is_percent:
-        return value == other_value
-    percent, bare = (value, other_value) if is_percent else (other_value, value)
-    return bare in (percent, percent / 100)
+    one, other = as_number(spelling(given)), as_number(spelling(key))
+    if one and other:
+        return same_number(one, other) and same_money(given, key)
+    return (spelling(given) or given) == (spelling(key) or key)
 
 
-def unwrapped(text: str) -> str:
-    """Without the box, the marks and the full stop around it."""
-    before = None
-    while text != before:
-        before = text
-        for pattern, replacement in WRAPPING:
-            text = re.sub(pattern, replacement, text.strip(), flags=re.DOTALL)
-    return text
+def same_money(given: str, key: str) -> bool:
+    signs = [set(text) & set("$€£¥") for text in (given, key)]
+    return not all(signs) or bool(signs[0] & signs[1])
 
 
 def spelling(text: str) -> str:
-    text = text.casefold()
+    text = " ".join(plain(text).casefold().split())
     for pattern, replacement in SPELLING:
-        text = re.sub(pattern, replacement, text)
+        text = re.sub(pattern, replacement, text.strip())
     return text
-
-
-def number(text: str) -> tuple[Fraction, bool] | None:
-    """Its value and whether that is in percent, if the text is one number and no more. 007 is a code, not a number."""
-    if re.search(r"\}\s*\d", text):  # a product
-        return None
-    if fraction := re.fullmatch(r"(-?) *\\[dt]?frac\s*\{([^{}]+)\}\s*\{([^{}]+)\}", text):
-        top, bottom = number(fraction[1] + fraction[2]), number(fraction[3])
-        return (top[0] / bottom[0], False) if top and bottom and bottom[0] else None
-    text = without_markup(re.sub(r"\\[dt]?frac\s*(\d)\s*(\d)", r"\\frac{\1}{\2}", text)).strip("€£¥° ")
-    text = re.sub(r"^([-+]) +", r"\1", text).removeprefix("+")
-    if parts := IN_PARTS.fullmatch("a half" if text.lower() == "half" else text):
-        count = number("1" if parts[1].lower() in ("a", "an") else parts[1])
-        return count and (count[0] / PARTS[parts[2].lower()], False)
-    numerals = find_numerals(text)
-    if len(numerals) != 1 or (numerals[0].start, numerals[0].end) != (0, len(text)) or re.match(r"0\d", text):
-        return None
-    return numerals[0].value, text.lower().endswith(("%", "cent"))

@@ -13,14 +13,16 @@ from pytest import approx
 
 import evaluate
 import tasks
-from cr3.evaluation import benchmarks, out_folder, scoring
-from cr3.evaluation.predictions import read_predictions, write_predictions
+from cr3.evaluation import benchmarks, files, loaders, saved, scoring
+from cr3.evaluation.saved import read_predictions, write_predictions
+from cr3.reading.rules import read_option
+from cr3.reading.values import YES_NO
 from cr3.report.comparison import intervals
 from helpers import write_lines
 from oracle import noise
 
 ANIMALS = {"A": "The dog is on the rug", "B": "The cat is on the mat", "C": "12", "D": "12.5"}
-ORDER, YES_NO = {"First": "", "Second": ""}, benchmarks.YES_NO
+ORDER = {"First": "", "Second": ""}
 
 
 def png(seed):
@@ -94,7 +96,7 @@ def write_tsv(file, rows):
     ],
 )
 def test_reading_an_option(options, label, replies):
-    assert {reply: scoring.read_option(reply, options) for reply in replies} == dict.fromkeys(replies, label)
+    assert {reply: read_option(reply, options) for reply in replies} == dict.fromkeys(replies, label)
 
 
 def test_group_scores_unreadable_replies_and_the_bare_word_rule(scene_file):
@@ -196,18 +198,18 @@ def test_vlmevalkit_files(tmp_path):
     assert scoring.score("mmmu", items, ["B", "About 3.43."]).items() >= {"score": 100, "dev": 0}.items()
 
 
-@pytest.mark.parametrize("name", [name for name in benchmarks.LOADERS if name != "questions"])
+@pytest.mark.parametrize("name", [name for name in benchmarks.BENCHMARKS if name != "questions"])
 def test_a_missing_data_set_says_where_to_get_it(name, tmp_path):
     with pytest.raises(SystemExit, match="Get the data from .* holds"):
         evaluate.main(["--model", "unused", "--benchmark", f"{name}={tmp_path}"])
 
 
 def test_real_cola_vsr_and_tallyqa_files(real_data):
-    assert len(benchmarks.cola(real_data / "cola")) == 4 * 210
-    vsr = benchmarks.vsr(real_data / "vsr")
+    assert len(loaders.cola(next(real_data.glob("cola/**/COLA_multi*.json")))) == 4 * 210
+    vsr = loaders.vsr(files.find(real_data / "vsr", *benchmarks.BENCHMARKS["vsr"].files))
     assert scoring.score("vsr", vsr, ["Yes"] * len(vsr))["score"] == approx(100 * 1181 / 2195)
     for kind, count in (("simple", 155), ("complex", 149)):
-        items = benchmarks.tallyqa(file := real_data / f"tallyqa/benchmark_{kind}.json")
+        items = loaders.tallyqa(file := real_data / f"tallyqa/benchmark_{kind}.json")
         zeros = sum(row["answer"] == 0 for row in json.loads(file.read_text()))
         assert (
             scoring.score("tallyqa", items, ["There are zero, not 3."] * count)[kind] == approx(100 * zeros / count)
@@ -231,19 +233,19 @@ def test_mmvp_as_a_spreadsheet_saves_it(real_data, tmp_path, delimiter, encoding
         file.write(title)
         csv.writer(file, delimiter=delimiter).writerows([map(header, first), *rows, [""] * 4])
     shutil.copytree(real_data / "mmvp/MMVP Images", tmp_path / "MMVP_Images")
-    saved, clean = (
-        [(out_folder.keys([i.question], {}, False), i.unit, i.question.answer) for i in benchmarks.load("mmvp", f)]
+    resaved, clean = (
+        [(saved.keys([i.question], None, {}), i.unit, i.question.answer) for i in benchmarks.load("mmvp", f)]
         for f in (tmp_path, real_data / "mmvp")
     )
-    assert saved == clean and len(clean) == 300 and len({unit for _, unit, _ in clean}) == 150
+    assert resaved == clean and len(clean) == 300 and len({unit for _, unit, _ in clean}) == 150
 
 
 def test_official_scores_are_reproduced(real_data, tmp_path):
-    files = {"mme": "MME", "hallusionbench": "HallusionBench", "ocrbench": "OCRBench"}
+    stems = {"mme": "MME", "hallusionbench": "HallusionBench", "ocrbench": "OCRBench"}
     evaluate.main(
         [
             f"--out={tmp_path}",
-            *(f"--score={n}={real_data}/vlmevalkit_predictions/{f}_vila13b.tsv" for n, f in files.items()),
+            *(f"--score={n}={real_data}/vlmevalkit_predictions/{f}_vila13b.tsv" for n, f in stems.items()),
         ]
     )
     results = json.loads((tmp_path / "results.json").read_text())
@@ -270,15 +272,17 @@ def toolkit_reads(reply, options):
 
 def test_mmmu_replies_are_read_as_the_toolkit_reads_them_and_more(real_data):
     items, replies = read_predictions("mmmu", real_data / "vlmevalkit_predictions/MMMU_DEV_VAL_qwenchat.tsv")
-    right, differing, more = 0, set(), 0
+    pairs = [(item, reply) for item, reply in zip(items, replies, strict=True) if item.options]
+    theirs = [toolkit_reads(reply, item.options) for item, reply in pairs]
+    ours = [scoring.judge(item, reply)[0] for item, reply in pairs]
+    assert all(one == other for one, other in zip(ours, theirs, strict=True) if one and other)
+    assert sum(map(bool, ours)) > sum(map(bool, theirs)) + 30
+
+    right = 0
     for item, reply in zip(items, replies, strict=True):
-        gold, (ours, correct) = item.question.answer, scoring.judge(item, reply)
-        theirs = toolkit_reads(reply, item.options or {"A": gold, "B": "Other Answers"})
-        theirs_right = theirs == (gold if item.options or re.fullmatch("[A-Z]", gold) else "A")
-        right += theirs_right and "validation" in item.groups
-        more += bool(item.options and ours and not theirs)
-        if theirs and (ours != theirs if item.options else correct != theirs_right):
-            differing.add(item.question.id)
-    assert right == 273 and more > 30
-    # 3763 and 8615 give one option's letter with another's text, and we read the letter. 729 says "D or E".
-    assert differing == {"729", "3763", "8615"}
+        gold = item.question.answer
+        read = toolkit_reads(reply, item.options or {"A": gold, "B": "Other Answers"})
+        is_right = read == (gold if item.options or re.fullmatch("[A-Z]", gold) else "A")
+        right += is_right and "validation" in item.groups
+        assert item.options or not read or scoring.judge(item, reply)[1] == is_right
+    assert right == 273 and round(9 * scoring.score("mmmu", items, replies)["score"]) == 281

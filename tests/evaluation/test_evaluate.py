@@ -19,7 +19,7 @@ import tasks
 from cr3 import greedy
 from cr3.data.dataset import read_data
 from cr3.evaluation import benchmarks
-from cr3.evaluation.predictions import read_predictions, write_predictions
+from cr3.evaluation.saved import Reply, read_predictions, saved_replies, write_predictions
 from cr3.model.prompts import Processor
 from helpers import QUICK, flags, lines, run_ranks, train_with_random_reward, write_lines
 from oracle import stock_generate, stock_model
@@ -202,3 +202,26 @@ def test_the_whole_grid_runs_and_skips_what_is_finished(tiny, scene_file, tmp_pa
         experiments.main([*argv, "--seed", "1"])
     with pytest.raises(SystemExit, match="differ in their triplets"):
         experiments.main([*argv, f"--benchmark=triplets={scene_file}"])
+
+
+def test_replies_are_asked_for_again_once_the_default_instruction_is_edited(tiny, scene_file, tmp_path, monkeypatch):
+    argv = [*arguments(tiny("qwen"), scene_file, tmp_path), "--think", "--limit=4"]
+    counts = []
+    for instruction in (tasks.THINK, tasks.THINK, "\nCount first."):
+        monkeypatch.setattr(tasks, "THINK", instruction)
+        evaluate.main(argv)
+        counts.append(len(saved_replies(tmp_path)))
+    assert counts == [4, 4, 8]
+
+
+def test_a_reward_without_accuracy_judges_as_no_reward_does(tiny, tmp_path, monkeypatch):
+    def says_three(policy, args, batches):
+        return [(key, Reply("Answer: three")) for batch in batches for key in batch]
+
+    monkeypatch.setattr(evaluate, "greedy_replies", says_three)
+    data = write_lines(tmp_path / "q.jsonl", [{"prompt": "How many?", "answer": answer} for answer in (3, 4)])
+    (tmp_path / "mine.py").write_text("def f(completion, row):\n    return {'reward': row['answer']}", encoding="utf-8")
+    argv = ["--model", tiny("qwen"), f"--benchmark=questions={data}", f"--out={tmp_path}/out"]
+    evaluate.main([*argv, f"--reward={tmp_path}/mine.py:f"])
+    entry = json.loads((tmp_path / "out/results.json").read_text(encoding="utf-8"))["questions"]
+    assert (entry["score"], entry["reward"]) == (50, 3.5)

@@ -12,10 +12,12 @@ import pytest
 from test_benchmarks import png, write_tsv
 
 import evaluate
+from cr3 import reading
 from cr3.evaluation import benchmarks, scoring
-from cr3.evaluation.out_folder import saved_replies
-from cr3.evaluation.predictions import read_predictions, write_predictions
+from cr3.evaluation.items import Item
+from cr3.evaluation.saved import read_predictions, saved_replies, stored_right, write_predictions
 from helpers import write_lines
+from tasks import Question
 
 DEEP = "[" * 100_000 + "]" * 100_000
 OPTIONS = {"A": "cat", "B": "dog"}
@@ -264,4 +266,83 @@ def test_other_json_in_the_folder_is_named(scene_file, tmp_path):
     (tmp_path / "replies").mkdir()
     (tmp_path / "replies/rank-0.jsonl").write_text('{"note": "mine"}')
     with pytest.raises(ValueError, match="replies holds a line"):
-        saved_replies(tmp_path / "replies")
+        saved_replies(tmp_path)
+
+
+def test_a_hint_or_an_option_that_reads_nan_is_none(tmp_path):
+    row = {"index": 1, "question": "Round?", "hint": "nan", "A": "Yes", "B": "None", "C": "NaN", "D": " nan"}
+    row |= {"answer": "A", "image": base64.b64encode(png(0)).decode()}
+    [item] = benchmarks.load("mmstar", write_tsv(tmp_path / "rows.tsv", [row]))
+    assert item.question.text.startswith("Question: Round?\nOptions:\nA. Yes\nB. None\nPlease")
+
+
+@pytest.mark.parametrize(
+    ("keys", "letters"),
+    [("0 3", "AD"), ("1 4", "AD"), ("2 5.0", "AD"), ("A 5", "AD"), ("2 3", None), ("A 2", None), ("0 4", None)],
+)
+def test_numeric_keys_are_read_only_if_the_file_settles_them(keys, letters, tmp_path):
+    options = dict(zip("ABCD", "2345", strict=True))
+    rows = [{"index": n, **options, "answer": key, "prediction": "AD"[n]} for n, key in enumerate(keys.split())]
+    for scored in both_scores("mmstar", rows, tmp_path):
+        if letters:
+            assert scored() == 100
+        else:
+            with pytest.raises(ValueError, match=r"rows.tsv:\d: the answer is"):
+                scored()
+
+
+def test_a_decimal_comma_is_read_unless_the_file_leaves_it_open(tmp_path):
+    def scores(*pairs):
+        rows = [{"index": n, "split": "dev", "answer": key, "prediction": said} for n, (key, said) in enumerate(pairs)]
+        return both_scores("mmmu", rows, tmp_path)
+
+    for scored in scores(("2,5", "It is 2.5."), ("0,125 m", "1/8"), ("['-1,5']", "-1,5"), ("2,5", "25")):
+        assert scored() == 75
+    for scored in scores(("1,250", "1250"), ("0.5", "1/2")):
+        assert scored() == 100
+    for other in ("0.5", "1,250"):
+        for scored in scores(("2,5", "2.5"), (other, "1")):
+            with pytest.raises(ValueError, match="rows.tsv:2: the comma of the answer '2,5'"):
+                scored()
+
+
+def edited(file, **cells):
+    with open(file, newline="", encoding="utf-8") as stream:
+        return write_tsv(file, [row | cells for row in csv.DictReader(stream, delimiter="\t")])
+
+
+@pytest.mark.parametrize(
+    ("rule", "options", "was", "now", "reply"),
+    [
+        ("value", {}, "3", "4", "four"),
+        ("value", OPTIONS, "A", "dog", "Answer: B"),
+        ("exact", {}, "Yes", "No", "No"),
+        ("open", {}, "3", "['4', '5']", "It is 5."),
+        ("text", {}, "cat", "dog", "A dog."),
+        ("option", OPTIONS, "A", "b", "B"),
+    ],
+)
+def test_an_edited_answer_counts_and_the_stored_verdict_stays(rule, options, was, now, reply, tmp_path):
+    item = Item(Question("1", "own", ("?",), was), "1", {"accuracy": ""}, options, rule, [was])
+    write_predictions(file := tmp_path / "ours.tsv", [item], [reply])
+    assert score("questions", file) == 0
+    assert score("questions", edited(file, answer=now)) == 100
+    assert stored_right("questions", file)[1] == [0]
+
+
+def test_an_edited_answer_is_refused_where_a_reward_has_judged(tmp_path):
+    item = Item(Question("1", "own", ("?",), "3"), "1", {"accuracy": ""}, {}, "reward", ["4", "3"], {"accuracy": 0})
+    write_predictions(file := tmp_path / "ours.tsv", [item], ["4"])
+    assert score("questions", file) == 0
+    with pytest.raises(ValueError, match="ours.tsv:2: the answer is not the one that its reward judged by"):
+        score("questions", edited(file, answer="4"))
+
+
+def test_scoring_a_folder_again_notes_the_reader_and_renews_the_stored_verdicts(tmp_path):
+    item = Item(Question("1", "vsr", ("?",), "Yes"), "1", {"accuracy": ""}, {"Yes": "", "No": ""})
+    write_predictions(file := tmp_path / "vsr.tsv", [item], ["Yes, it is."], bare_word=True, log_probs=[{"Yes": -1}])
+    assert stored_right("vsr", file)[1] == [0]
+    evaluate.main([f"--score=vsr={file}", f"--out={tmp_path}"])
+    entry = json.loads((tmp_path / "results.json").read_text(encoding="utf-8"))["vsr"]
+    assert (entry["score"], entry["reader"], stored_right("vsr", file)[1]) == (100, reading.VERSION, [1])
+    assert '{""Yes"": -1}' in file.read_text(encoding="utf-8")
