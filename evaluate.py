@@ -33,8 +33,6 @@ if TYPE_CHECKING:
 
 Batches = Iterable[dict[str, Question]]  # each question under its reply's key
 
-ASKED = "think instruction max_pixels max_new_tokens bf16 blind likelihood cut_off reward_function".split()
-
 
 @reported()
 def main(argv: Sequence[str] | None = None) -> None:
@@ -53,7 +51,8 @@ def score_file(args: argparse.Namespace, results: Results, name: str, path: Path
         saved.claim_result(args.out, name, path, len(items), args.limit, asks=False)
         asked = {}
         if args.out and path.resolve() == (args.out / f"{name}.tsv").resolve():  # the folder's own predictions
-            asked = {key: value for key, value in saved.read_results(args.out).get(name, {}).items() if key in ASKED}
+            earlier = saved.read_results(args.out).get(name, {})
+            asked = {key: value for key, value in earlier.items() if key in saved.ASKED}
             saved.judge_again(args.out, name, args.bare_word)
         report(args, results, name, scoring.score(kind(name), items, texts, args.bare_word) | asked)
 

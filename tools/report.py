@@ -27,7 +27,7 @@ from cr3 import outputs
 from cr3.data.images import load_image
 from cr3.data.records import Record, read_json, read_text
 from cr3.errors import UserError, reported
-from cr3.evaluation.scoreboard import ASKED, PROTOCOL
+from cr3.evaluation.saved import ASKED, PROTOCOL
 from cr3.outputs import user_path
 from cr3.report import comparison
 from cr3.report.comparison import is_figure, mean_and_spread

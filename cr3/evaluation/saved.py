@@ -40,6 +40,7 @@ CODE = [SCRIPTS / "policy.py", SCRIPTS / "rollout.py", PACKAGE / "data/images.py
 CODE += sorted(PACKAGE.glob("model/*.py"))
 COLUMNS = ["index", "question", "answer", "prediction", "scoring", "read", "right"]
 PROTOCOL = ("limit", "bare_word", "blind", "likelihood")  # flags that a result notes if given: they change its meaning
+ASKED = "think instruction max_pixels max_new_tokens bf16 blind likelihood cut_off reward_function".split()
 
 
 class Reply(NamedTuple):

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from cr3.reading.numerals import NUMBER, Number, number_of, same_number
+from cr3.reading.numerals import CHANGES_IT, NUMBER, Number, as_number, number_of, same_number
 from cr3.reading.text import ENDS_WHOLE, STARTS_WHOLE, only, plain
 
 Options = Mapping[str, str]  # label -> text
@@ -84,7 +84,8 @@ def text_spans(text: str, texts: Options) -> Iterator[Span]:
     found: dict[tuple[int, int], list[str]] = {}
     for label, option in texts.items():
         for match in re.finditer(pattern_of(option), text) if option else ():
-            found.setdefault(match.span(), []).append(label)
+            if not (as_number(match[0]) and CHANGES_IT.match(text, match.end())):
+                found.setdefault(match.span(), []).append(label)
     for (start, end), labels in found.items():
         exact = [label for label in labels if texts[label] == text[start:end]]
         yield start, end, only(exact or labels)

@@ -1,3 +1,0 @@
-from cr3.evaluation.saved import Results
-
-__all__ = ["Results"]
