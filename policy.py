@@ -26,6 +26,8 @@ from cr3.errors import blame
 from cr3.model.prompts import Processor, Prompt, padded_batch
 from tasks import Question
 
+Stats = dict[str, Tensor]  # by name, a number for each token
+
 
 class Policy(nn.Module):
     def __init__(self, model: Any, processor: Processor, device: torch.device, dtype: torch.dtype) -> None:
@@ -46,8 +48,8 @@ class Policy(nn.Module):
         said = [token for token in tokens if token not in self.stops]
         return self.processor.decode(said)
 
-    def forward(self, prompts: Sequence[Prompt], completions: Sequence[list[int]], temperature: float = 1.0) -> Tensor:
-        """log π(o_i,t | q, o_i,<t) of Eq. 2, for completion i after prompt i. [N, T], padded with 0.
+    def forward(self, prompts: Sequence[Prompt], completions: Sequence[list[int]], temperature: float = 1.0) -> Stats:
+        """token_stats() of completion i after prompt i. Each is [N, T], padded with 0.
 
         The logits at a token are about the next one. So a completion's last token need not be fed:
 
@@ -60,14 +62,15 @@ class Policy(nn.Module):
 
         inputs = self.stock_inputs(prompts, fed)  # [N, P + T - 1]
         logits = self.model(**inputs, use_cache=False, logits_to_keep=length).logits[:, -length:]  # [N, T, V]
-        logp = log_probs(logits, temperature).gather(2, targets[..., None])[..., 0]  # [N, T]
+        stats = token_stats(logits.flatten(0, 1), targets.flatten(), temperature)  # each [N * T]
 
         lengths = torch.tensor([len(tokens) for tokens in completions], device=self.device)
         is_padding = torch.arange(length, device=self.device) >= lengths[:, None]
-        return logp.masked_fill(is_padding, 0.0)
+        return {name: values.view_as(targets).masked_fill(is_padding, 0) for name, values in stats.items()}
 
     def logp(self, prompts: Sequence[Prompt], completions: Sequence[list[int]], temperature: float = 1.0) -> Tensor:
-        return self(prompts, completions, temperature)
+        """log π(o_i,t | q, o_i,<t) of Eq. 2 alone. [N, T], padded with 0."""
+        return self(prompts, completions, temperature)["logp"]
 
     def start(self, prompts: Sequence[Prompt], group_size: int) -> Any:
         """Run the prompts, for G completions of each."""
@@ -86,6 +89,16 @@ class Policy(nn.Module):
         # As generate() counts them: padding has none, and Qwen lays an image's tokens on a grid.
         inputs["position_ids"] = self.model._prepare_position_ids_for_generation(inputs["input_ids"], dict(inputs))
         return inputs
+
+
+def token_stats(logits: Tensor, tokens: Tensor, temperature: float) -> Stats:
+    """All that a loss can know of each token: logits [n, V] and the tokens that were drawn [n] -> each [n].
+
+    Eq. 2 needs only the token's log-prob. Both policies call this, so a term that you add here, such as the entropy,
+    stays fast. docs/changing.md has that diff.
+    """
+    logp = log_probs(logits, temperature)  # [n, V]
+    return {"logp": logp.gather(1, tokens[:, None])[:, 0]}
 
 
 def log_probs(logits: Tensor, temperature: float) -> Tensor:

@@ -94,7 +94,7 @@ def test_backward_passes_in_any_order_reach_a_shared_tower(tiny, family, order):
     for action, number in order.split():
         tokens = [40 + int(number), 2]
         if action == "f":
-            losses[number] = learner.policy([prompt], [tokens]).sum()
+            losses[number] = learner.policy.logp([prompt], [tokens]).sum()
             stock_logp(model, learner.policy.processor.stock, PARTS, tokens).sum().backward()
         else:
             losses[number].backward()
@@ -156,7 +156,7 @@ def test_an_edit_changes_training_and_alike_on_both_policies(first_steps, edit):
 
 def train_after_an_edit_of_the_policy(argv):
     forward = Policy.forward
-    Policy.forward = lambda *arguments: 2 * forward(*arguments)
+    Policy.forward = lambda *arguments: {"logp": 2 * forward(*arguments)["logp"]}
     train.main(argv)
 
 

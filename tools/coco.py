@@ -109,7 +109,7 @@ def own_captions(photo: Photo, other: Photo) -> list[str]:
 
 
 def path_from(folder: Path, file: Path) -> str:
-    return os.path.relpath(file.parent.resolve() / file.name, folder.resolve())
+    return Path(os.path.relpath(file.parent.resolve() / file.name, folder.resolve())).as_posix()
 
 
 def held_out_sugarcrepe(source: Path, photos: Sequence[Photo], out: Path) -> dict[str, str]:

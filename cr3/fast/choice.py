@@ -23,12 +23,12 @@ DEVICE_FAULT = re.compile(
 
 
 def load_policy(
-    processor: Processor, device: torch.device, dtype: torch.dtype, plain: bool = False, merge: bool = True
+    processor: Processor, device: torch.device, dtype: torch.dtype, plain: bool = False, trains: bool = True
 ) -> Policy:
     """Checked, with its parameters still on the CPU and in their files' precision. Every rank must call it."""
 
     def load(kind: type[Policy]) -> Policy:
-        return kind(load_model(processor.name, merge), processor, device, dtype)
+        return kind(load_model(processor.name, merge=trains or dtype == torch.float32), processor, device, dtype)
 
     if line := enlargement(processor.stock, processor.config, processor.max_pixels):
         fsdp.say(line)
@@ -37,7 +37,7 @@ def load_policy(
         refuse_if_unsound(policy)
         fsdp.say(f"Using the plain policy: {reason}")
         return policy
-    oracle = Oracle(policy)
+    oracle = Oracle(policy, with_gradient=trains and not plain)
     if plain:
         fsdp.say("Using the plain policy, as --plain asks")
         return policy
@@ -81,7 +81,7 @@ def load_for_inference(
     processor: Processor, device: torch.device, dtype: torch.dtype, cuda_graphs: bool = False
 ) -> Policy:
     """Frozen, and whole on each rank."""
-    policy = load_policy(processor, device, dtype, merge=dtype == torch.float32).requires_grad_(False)
+    policy = load_policy(processor, device, dtype, trains=False).requires_grad_(False)
     sharding.cast(policy, device, dtype)
     if isinstance(policy, FastPolicy):
         policy.features = Features(frozen=True)

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 CONVOLVE = (
     torch.backends.cpu.get_cpu_capability() == "AVX512"
     and Path("/proc/cpuinfo").exists()
-    and "AuthenticAMD" in Path("/proc/cpuinfo").read_text()
+    and "AuthenticAMD" in Path("/proc/cpuinfo").read_text(encoding="utf-8")
 )
 
 

@@ -13,7 +13,7 @@ from cr3.fast.lanes import SharedLanes
 from cr3.fast.network import Network
 from cr3.fast.packing import Packing
 from cr3.model.prompts import Prompt
-from policy import log_probs
+from policy import Stats, token_stats
 
 LOGIT_CHUNK = 256  # tokens whose logits exist at one time
 
@@ -21,20 +21,20 @@ LOGIT_CHUNK = 256  # tokens whose logits exist at one time
 class FastPolicy(Network):
     graphs: Graphs | None = None
 
-    def forward(self, prompts: Sequence[Prompt], completions: Sequence[list[int]], temperature: float = 1.0) -> Tensor:
+    def forward(self, prompts: Sequence[Prompt], completions: Sequence[list[int]], temperature: float = 1.0) -> Stats:
         packing = Packing(prompts, completions, self.device)  # one sequence, in which a repeated prompt stands once
         hidden = self.run_sequence(packing.groups)  # [L, D]
         hidden = hidden.index_select(0, packing.predictors)  # a token is predicted from the one before it
 
         # Kept logits would outweigh the model, so the backward pass recomputes them. It starts with the last chunk.
         *chunks, last = zip(hidden.split(LOGIT_CHUNK), packing.targets.split(LOGIT_CHUNK), strict=True)
-        picked = [checkpoint(self.pick, *chunk, temperature, use_reentrant=False) for chunk in chunks]
-        picked.append(self.pick(*last, temperature))
-        return packing.unpack(torch.cat(picked))
+        parts = [checkpoint(self.chunk_stats, *chunk, temperature, use_reentrant=False) for chunk in chunks]
+        parts.append(self.chunk_stats(*last, temperature))
+        return {name: packing.unpack(torch.cat([part[name] for part in parts])) for name in parts[0]}
 
-    def pick(self, hidden: Tensor, tokens: Tensor, temperature: float) -> Tensor:
-        """The log-probs of these tokens. [n, D] and [n] -> [n]."""
-        return log_probs(self.model.lm_head(hidden), temperature).gather(1, tokens[:, None])[:, 0]
+    def chunk_stats(self, hidden: Tensor, tokens: Tensor, temperature: float) -> Stats:
+        """[n, D] and [n] -> each [n]."""
+        return token_stats(self.model.lm_head(hidden), tokens, temperature)
 
     def start(self, prompts: Sequence[Prompt], group_size: int) -> SharedLanes | Bundles:
         if kernels.for_gpu(self.device):

@@ -32,15 +32,23 @@ class Batch:
 
     def __init__(self, samples: Sequence[Sample], device: torch.device) -> None:
         self.samples = samples
-        lengths = torch.tensor([len(sample.tokens) for sample in samples])
+        self.prompts = [sample.prompt for sample in samples]
+        self.completions = [sample.tokens for sample in samples]
+        lengths = torch.tensor([len(tokens) for tokens in self.completions])
         self.mask = (torch.arange(int(lengths.max())) < lengths[:, None]).to(device)
         self.weights = torch.tensor([sample.weight for sample in samples], dtype=torch.float32, device=device)
         self.advantages = advantages_of(samples).to(device)
 
-    def note(self, logp: Tensor, loss: Tensor) -> None:
-        """Those of the latest update, for metrics.py."""
+    @property
+    def counted(self) -> Tensor:
+        """[n, T]: the mask, less the filler of weight 0 that a rank with too little to do is given."""
+        return self.mask & (self.weights[:, None] != 0)
+
+    def note(self, logp: Tensor, loss: Tensor, **own: Tensor) -> None:
+        """Those of the latest update, for metrics.py. Each of your own is [n, T], and its mean is logged."""
         self.logp = logp.detach()
         self.loss = loss.detach()
+        self.own = {name: values.detach() for name, values in own.items()}
 
 
 def advantages_of(samples: Sequence[Sample]) -> Tensor:

@@ -1,6 +1,7 @@
-"""What --format-warmup teaches: the tags, around the answers that the model would give anyway. It sees no label.
+"""What --format-warmup teaches: the tags, around the answers that the model gave before it. It sees no label.
 
-If all answers weighed the same, the model would learn to be indifferent, and so forget what it knows.
+If all answers weighed the same, the model would learn to be indifferent. If they came from the model as it is being
+trained, it would learn from its own slips. Either way it would forget what it knows.
 """
 
 import copy
@@ -13,6 +14,7 @@ from torch import Tensor
 
 from cr3 import fsdp
 from cr3.errors import blame
+from cr3.model.prompts import Processor, Prompt
 from cr3.training.batches import Sample
 from cr3.training.learner import Learner
 from rewards import TAG
@@ -20,16 +22,20 @@ from rollout import Completion, rollout
 from tasks import Question, tagged_reply
 
 BRIEFLY = "Answer with a single word or number."
-GUESS_TOKENS = 24  # room for the tags too
 
 
 def samples(
-    learner: Learner, questions: Sequence[Question], instruction: str | None, mirror: bool, rng: random.Random
+    learner: Learner,
+    questions: Sequence[Question],
+    instruction: str | None,
+    mirror: bool,
+    rng: random.Random,
+    max_new_tokens: int = 24,
 ) -> list[Sample]:
     """For each of this rank's questions, a well-formed reply with each possible answer."""
     mine = fsdp.my_share(questions)
     seeds = fsdp.my_share([rng.getrandbits(62) for _ in questions])
-    answers = possible_answers(learner, mine, seeds)
+    answers = possible_answers(learner, mine, seeds, max_new_tokens)
 
     taught = []
     for question, options, shares in zip(mine, answers, beliefs(learner, mine, mirror), strict=True):
@@ -43,12 +49,10 @@ def samples(
 
 def beliefs(learner: Learner, questions: Sequence[Question], mirror: bool = False) -> list[list[float]]:
     """How likely the untrained model is to give each choice as a bare reply, if it gives one of them."""
-    bare = copy.copy(learner.policy.processor)
-    bare.start_replies(think=False)
+    bare = without_thought(learner.policy.processor)
     asked: list[list[Sample]] = []
     for question in questions:
-        with blame(question.source):
-            prompt = bare.prompt(question.content(instruction=""))
+        prompt = prompt_of(bare, question, instruction="")
         asked.append([Sample(prompt, tokens, weight=0.0) for tokens in bare.openings(question.choices)])
 
     logp: dict[int, float] = {}  # by sample, since micro-batches have an order of their own
@@ -66,18 +70,34 @@ def without_favourite(logp: Tensor) -> Tensor:
     return torch.cat([both_ways - both_ways.mean(0) for both_ways in logp.split(2)])
 
 
-def possible_answers(learner: Learner, questions: Sequence[Question], seeds: Sequence[int]) -> list[Sequence[str]]:
-    """Each question's choices or, if it has none, two of the model's own guesses."""
+def possible_answers(
+    learner: Learner, questions: Sequence[Question], seeds: Sequence[int], max_new_tokens: int
+) -> list[Sequence[str]]:
+    """Each question's choices or, if it has none, two of the untrained model's guesses."""
     open_ended = [not question.choices for question in questions]
     if not fsdp.total(sum(open_ended)):
         return [question.choices for question in questions]
-    with learner.sampler() as policy:
-        prompts = [policy.prompt(question, BRIEFLY) for question in itertools.compress(questions, open_ended)]
-        guesses = iter(rollout(policy, prompts, GUESS_TOKENS, 2, list(itertools.compress(seeds, open_ended))))
+    bare = without_thought(learner.policy.processor)
+    prompts = [prompt_of(bare, question, BRIEFLY) for question in itertools.compress(questions, open_ended)]
+    with learner.reference_sampler() as untrained:
+        guesses = iter(rollout(untrained, prompts, max_new_tokens, 2, list(itertools.compress(seeds, open_ended))))
     return [question.choices or list(map(short_answer, next(guesses))) for question in questions]
 
 
+def without_thought(processor: Processor) -> Processor:
+    """A copy whose prompts do not open one."""
+    bare = copy.copy(processor)
+    bare.start_replies(think=False)
+    return bare
+
+
+def prompt_of(processor: Processor, question: Question, instruction: str) -> Prompt:
+    with blame(question.source):
+        return processor.prompt(question.content(instruction))
+
+
 def short_answer(guess: Completion) -> str:
-    """Once the model has learnt the tags, it may use them here too."""
-    text = TAG.sub("", guess.text.rpartition("<answer>")[2])
+    """The first line of its answer. A model may think first, or know the tags already."""
+    after_thought = guess.text.rpartition("</think>")[2]
+    text = TAG.sub("", after_thought.rpartition("<answer>")[2])
     return text.strip().partition("\n")[0].removesuffix(".") or "?"

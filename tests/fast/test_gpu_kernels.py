@@ -40,7 +40,7 @@ def test_log_probs_and_gradients_are_the_stock_forwards(tiny, family, recompute)
     model = stock_model(tiny(family))
     asked = [(0, 1), (0, 40), (0, 5), (1, 33), (1, 70), (2, 2)]  # a prompt, and its completion's length
     completions = [list(range(100 + n, 100 + n + length)) for n, (_, length) in enumerate(asked)]
-    ours = policy([prompts[index] for index, _ in asked], completions)
+    ours = policy.logp([prompts[index] for index, _ in asked], completions)
     for n, ((index, length), tokens) in enumerate(zip(asked, completions, strict=True)):
         stock = stock_logp(model, policy.processor.stock, PARTS[index], tokens)
         assert ours[n, :length].tolist() == approx(stock.tolist(), abs=1e-4)
