@@ -172,7 +172,7 @@ def test_after_an_edit_of_the_plain_policy_the_run_says_so_and_uses_it(tiny, sce
 
 SKIPS = {  # an edit of train.py that only rank 1 acts on, and the two calls that the ranks then come to
     "a step": ("            if step > run.first_step:", "sampler()", "the end of step 1"),
-    "a micro-batch": ("            logp = learner.logp(batch, settings.temperature)", "forward", "optimizer_step()"),
+    "a micro-batch": ("            stats = learner.token_stats(batch", "forward", "optimizer_step()"),
     "a backward pass": ("            loss.backward()\n", "a backward pass", "optimizer_step()"),
     "a validation": ("            if run.validation_is_due(step):", "sampler()", "the end of step 0"),
 }

@@ -66,7 +66,7 @@ class Oracle:
         return None
 
     def readings(self, policy: Policy, batched: bool) -> Stats:
-        """Its token_stats(), each [prompts, T], and the gradient of their sum at each probe. Unbatched, none is padded."""
+        """Its token_stats(), each [prompts, T], and the gradient of their sum at each probe."""
         batches = [self.prompts] if batched else [[prompt] for prompt in self.prompts]
         with torch.set_grad_enabled(bool(self.probes)):
             parts = [policy(prompts, [self.reply] * len(prompts), TEMPERATURE) for prompts in batches]

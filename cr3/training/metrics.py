@@ -23,6 +23,19 @@ TAKEN = (  # by cr3's own figures, as is any name that ends in _s. A reward's te
 Metrics = dict[str, Any]
 
 
+def is_taken(name: str) -> bool:
+    return name in TAKEN or name.endswith("_s")
+
+
+def beside(ours: Metrics, returned: Metrics) -> Metrics:
+    """One line of the log, from the run's own figures and those that train.py returned. No name hides another.
+
+    >>> beside({"step": 1, "entropy": 0.5}, {"loss": 0.1, "entropy": 0.7})
+    {'step': 1, 'entropy': 0.5, 'loss': 0.1, 'own/entropy': 0.7}
+    """
+    return ours | {f"own/{name}" if name in ours else name: value for name, value in returned.items()}
+
+
 def of_groups(groups: Sequence[Group]) -> Metrics:
     """A GRPO step's samples, from the groups of all ranks."""
     scores = []
@@ -35,8 +48,7 @@ def of_groups(groups: Sequence[Group]) -> Metrics:
 
     metrics: Metrics = {}
     for term, value in mean_terms(scores).items():
-        is_taken = term in TAKEN or term.endswith("_s")
-        metrics[f"reward/{term}" if is_taken else term] = value
+        metrics[f"reward/{term}" if is_taken(term) else term] = value
     metrics["tied_groups"] = mean(float(group.tied) for group in groups)
     metrics["length"] = mean(lengths)
     metrics["max_length"] = max(lengths)
@@ -72,7 +84,14 @@ def of_update(steps: Sequence[Metrics], batches: Sequence[Batch], clip: float) -
     }
     if batches[0].ref_logp is not None:
         metrics["kl"] = fsdp.total(sum(map(summed_kl, batches))) / all_tokens
-    return metrics
+    own = {name: token_mean(batches, name) for name in batches[0].own}
+    return metrics | {f"own/{name}" if is_taken(name) else name: value for name, value in own.items()}
+
+
+def token_mean(batches: Sequence[Batch], name: str) -> float:
+    """Of a term that was given to batch.note(), over the tokens of all ranks."""
+    values = torch.cat([batch.own[name][batch.counted] for batch in batches])
+    return fsdp.total(float(values.sum())) / max(1, fsdp.total(len(values)))
 
 
 def loss_of(batches: Sequence[Batch]) -> float:
@@ -80,10 +99,9 @@ def loss_of(batches: Sequence[Batch]) -> float:
 
 
 def summed_kl(batch: Batch) -> float:
-    """Eq. 2's estimate, before β, over the tokens that count. A rank with too little to do has filler, of weight 0."""
+    """Eq. 2's estimate, before β, over the tokens that count."""
     assert batch.ref_logp is not None
-    counts = batch.mask & (batch.weights[:, None] != 0)
-    return float(grpo.kl_estimate(batch.logp, batch.ref_logp, counts).sum())
+    return float(grpo.kl_estimate(batch.logp, batch.ref_logp, batch.counted).sum())
 
 
 def gap_to_sampler(batch: Batch) -> float:

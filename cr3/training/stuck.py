@@ -24,7 +24,6 @@ class Flags:
     max_new_tokens: int
     has_warm_up: bool
     could_mirror: bool
-    beta_bars_warm_up: bool = False
 
 
 class Watch:
@@ -64,7 +63,7 @@ def diagnosis(groups: Sequence[Group], flags: Flags) -> str | None:
     [(favourite, count)] = answers.most_common(1)
     cut_off = mean(not completion.stopped for completion in completions)
     example = f"such as {completions[-1].text[:100]!a}"
-    warm_up = "--format-warmup 20" + " --beta 0" * flags.beta_bars_warm_up
+    warm_up = "--format-warmup 20"
 
     is_paid = mean(score["reward"] > 0 for group in groups for score in group.scores) >= 0.9
     if flags.reward and is_paid:

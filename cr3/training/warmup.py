@@ -30,7 +30,7 @@ def samples(
     instruction: str | None,
     mirror: bool,
     rng: random.Random,
-    max_new_tokens: int = 24,
+    max_new_tokens: int,
 ) -> list[Sample]:
     """For each of this rank's questions, a well-formed reply with each possible answer."""
     mine = fsdp.my_share(questions)

@@ -73,7 +73,7 @@ def test_with_mirror_the_favourite_answer_is_taken_out_and_no_label_is_read(tiny
     assert abs(leads[0] + leads[1]) > 0.1 and expected.abs().min() > 1e-3
 
     unlabelled = [replace(question, answer="", columns={}) for question in questions]
-    weights = torch.tensor([each.weight for each in warmup.samples(learner, unlabelled, None, True, random.Random(0))])
+    weights = torch.tensor([each.weight for each in warmup.samples(learner, unlabelled, None, True, random.Random(0), 5)])
     assert (weights[0::2] / weights[1::2]).log().tolist() == approx(expected.tolist(), abs=1e-4)
 
 
