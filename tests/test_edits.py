@@ -14,12 +14,13 @@ import tasks
 import train
 from cr3 import launch
 from cr3.errors import UserError
+from cr3.fast.choice import load_policy
 from cr3.model import lora
 from cr3.model.prompts import Processor
 from cr3.training.batches import Batch, Sample
 from cr3.training.learner import Learner
 from cr3.training.settings import Settings
-from helpers import ROOT, exit_codes, export, flags, history, run_ranks, start_ranks, teach, write_lines
+from helpers import ROOT, exit_codes, export, flags, history, lines, run_ranks, start_ranks, teach, write_lines
 from oracle import DEVICE, assert_same_gradients, gradients, noise, stock_logp, stock_model
 from policy import Policy
 from random_models import FAMILIES
@@ -154,20 +155,78 @@ def test_an_edit_changes_training_and_alike_on_both_policies(first_steps, edit):
         assert first_steps(None, "--plain")[key] == approx(before[key], rel=1e-4)
 
 
-def train_after_an_edit_of_the_policy(argv):
+def train_after_an_edit_of_the_policy(edit, argv):
     forward = Policy.forward
-    Policy.forward = lambda *arguments: {"logp": 2 * forward(*arguments)["logp"]}
+    Policy.forward = lambda *arguments: {"logp": edit(forward(*arguments)["logp"])}
     train.main(argv)
 
 
-def test_after_an_edit_of_the_plain_policy_the_run_says_so_and_uses_it(tiny, scene_file, tmp_path):
+def doubled(logp):
+    return 2 * logp
+
+
+def with_a_doubled_gradient(logp):
+    return 2 * logp - logp.detach()
+
+
+@pytest.mark.parametrize(("edit", "loss"), [(doubled, 2), (with_a_doubled_gradient, 1)])
+def test_after_an_edit_of_the_plain_policy_the_run_says_so_and_uses_it(tiny, scene_file, tmp_path, edit, loss):
     argv = flags(tiny("qwen"), scene_file, tmp_path / "run", "--method sft --steps 1 --val-size 0 --overwrite")
     train.main(argv)
     [before] = history(tmp_path / "run")
-    run_ranks(1, train_after_an_edit_of_the_policy, argv, log=tmp_path / "log")
-    assert history(tmp_path / "run")[0]["loss"] == approx(2 * before["loss"], rel=1e-4)
+    run_ranks(1, train_after_an_edit_of_the_policy, edit, argv, log=tmp_path / "log")
+    [after] = history(tmp_path / "run")
+    assert [after["loss"], after["grad_norm"]] == approx([loss * before["loss"], 2 * before["grad_norm"]], rel=1e-4)
     assert "Using the plain policy, since the fast one disagrees" in (tmp_path / "log-0").read_text()
     assert '"plain": true' in (tmp_path / "run/config.json").read_text()
+
+
+def without_the_towers_gradient(forward, policy, *arguments):
+    def cut(module, inputs, output):
+        return output.detach()
+
+    with policy.model.model.connector.register_forward_hook(cut):
+        return forward(policy, *arguments)
+
+
+def with_a_steeper_gradient(forward, *arguments):
+    logp = forward(*arguments)["logp"]
+    return {"logp": 1.5 * logp - 0.5 * logp.detach()}
+
+
+def with_another_term(forward, *arguments):
+    stats = forward(*arguments)
+    return stats | {"surprise": -stats["logp"].detach()}
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(
+    ("edit", "said"),
+    [
+        (without_the_towers_gradient, "gradient at the tower"),
+        (with_a_steeper_gradient, "gradient"),
+        (with_another_term, "no surprise"),
+    ],
+)
+def test_the_check_finds_an_edit_that_leaves_the_log_probs_alone(tiny, monkeypatch, capsys, edit, said, dtype):
+    forward, processor = Policy.forward, Processor(tiny("smolvlm", spread=0.05))
+    assert type(load_policy(processor, DEVICE, dtype)) is not Policy
+    monkeypatch.setattr(Policy, "forward", lambda *arguments: edit(forward, *arguments))
+    assert type(load_policy(processor, DEVICE, dtype)) is Policy and said in capsys.readouterr().out
+
+
+def test_a_metric_under_one_of_our_names_is_kept_beside_ours(tiny, scene_file, tmp_path, monkeypatch):
+    update, validate, note = train.grpo_update, train.validate, Batch.note
+    mine = {"entropy": -1, "step": -2, "reward": -3, "decode_s": -4, "phase": -5}
+    monkeypatch.setattr(train, "grpo_update", lambda *arguments: update(*arguments) | mine | {"new": -6})
+    monkeypatch.setattr(train, "validate", lambda *arguments: validate(*arguments) | {"mix": -7})
+    monkeypatch.setattr(Batch, "note", lambda batch, logp, loss: note(batch, logp, loss, kl=0 * logp - 8))
+    train.main(flags(tiny("qwen"), scene_file, tmp_path, "--steps 1 --beta 0.1"))
+    _, step, check = lines(tmp_path / "metrics.jsonl")
+    assert {name: step[f"own/{name}"] for name in mine} == mine and (step["new"], step["own/kl"]) == (-6, -8)
+    assert (step["step"], step["phase"], step["reward"]) == (1, "grpo", 0) and step["kl"] == approx(0, abs=1e-6)
+    assert step["entropy"] > 0 and step["decode_s"] > 0
+    assert check["own/mix"] == -7 and sum(check["mix"].values()) == approx(1)
 
 
 SKIPS = {  # an edit of train.py that only rank 1 acts on, and the two calls that the ranks then come to

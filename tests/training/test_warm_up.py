@@ -11,12 +11,25 @@ from test_resume import signal_after
 
 import tasks
 import train
+from cr3 import launch
 from cr3.model.prompts import Processor
 from cr3.training import warmup
+from cr3.training.batches import Batch, Sample
 from cr3.training.learner import Learner
 from cr3.training.settings import Settings
-from helpers import assert_same_run, exit_codes, flags, history, run_ranks, start_ranks, write_lines
+from helpers import (
+    assert_same_run,
+    exit_codes,
+    flags,
+    history,
+    run_ranks,
+    start_ranks,
+    teach,
+    train_with_random_reward,
+    write_lines,
+)
 from oracle import DEVICE, noise, stock_logp, stock_model
+from rollout import Completion, rollout
 
 ROWS = [  # answers of unequal lengths, and in unequal numbers
     {"images": ["0.png"], "prompt": "Is it red, blue or a green star?", "choices": ["red", "blue", "green star"]},
@@ -73,7 +86,9 @@ def test_with_mirror_the_favourite_answer_is_taken_out_and_no_label_is_read(tiny
     assert abs(leads[0] + leads[1]) > 0.1 and expected.abs().min() > 1e-3
 
     unlabelled = [replace(question, answer="", columns={}) for question in questions]
-    weights = torch.tensor([each.weight for each in warmup.samples(learner, unlabelled, None, True, random.Random(0), 5)])
+    weights = torch.tensor(
+        [each.weight for each in warmup.samples(learner, unlabelled, None, True, random.Random(0), 5)]
+    )
     assert (weights[0::2] / weights[1::2]).log().tolist() == approx(expected.tolist(), abs=1e-4)
 
 
@@ -83,6 +98,65 @@ def test_a_question_and_its_mirror_image_may_be_on_two_ranks(tiny, scene_file, t
         run_ranks(ranks, train.main, flags(tiny("qwen"), scene_file, tmp_path / str(ranks), more))
     one, two = ([line["grad_norm"] for line in history(tmp_path / name)] for name in "12")
     assert one == approx(two, rel=1e-4)
+
+
+def taught_after_a_large_step(model, changes):
+    """What an open question is taught, before the policy is spoilt and after."""
+    with launch.ranks() as device:
+        learner = Learner(Settings(model, format_warmup=2, **changes), Processor(model), device)
+        questions = [tasks.Question(str(n), "task", (f"Why {n}?",), "") for n in range(2)]
+
+        def taught():
+            return [each.tokens for each in warmup.samples(learner, questions, None, False, random.Random(0), 6)]
+
+        def guessed():
+            with learner.sampler() as policy:
+                return rollout(policy, [policy.prompt(questions[0], "")], 6, seeds=[0])[0][0].tokens
+
+        before, guess = taught(), guessed()
+        teach(learner, questions, [["So"]] * 2, "", lr=0.1)
+        assert taught() == before and guessed() != guess
+
+
+@pytest.mark.parametrize(
+    ("ranks", "changes"), [(1, {}), (2, {}), (1, {"lora_rank": 2}), (2, {"lora_rank": 2, "beta": 0.1})]
+)
+def test_a_question_without_options_is_taught_the_untrained_models_guesses(tiny, ranks, changes):
+    run_ranks(ranks, taught_after_a_large_step, tiny("qwen"), changes)
+
+
+def test_a_guess_is_the_answer_after_any_thought():
+    guesses = ["Two.\nThey are cats.", "<think>One\nmore</think><answer>Two</answer>", "<think>Hm</think>\n\nTwo"]
+    assert {warmup.short_answer(Completion(9, text=text)) for text in guesses} == {"Two"}
+
+
+def test_with_adapters_the_kl_reference_is_the_model_after_the_warm_up(tiny):
+    settings, parts = Settings(tiny("qwen"), lora_rank=2, format_warmup=1, beta=0.1), ["Which?"]
+    learner = Learner(settings, Processor(settings.model), DEVICE)
+    batch = Batch([Sample(learner.policy.processor.prompt(parts), [40, 41, 2], 1.0)], DEVICE)
+
+    def step():
+        learner.logp(batch).sum().backward()
+        learner.optimizer_step(0.01)
+        return learner.logp(batch).detach()
+
+    untrained = stock_logp(stock_model(settings.model), learner.policy.processor.stock, parts, [40, 41, 2])
+    warmed = step()
+    assert learner.reference_logp(batch)[0].tolist() == approx(untrained.tolist(), abs=1e-4)
+    learner.end_warmup()
+    trained = step()
+    assert torch.equal(learner.reference_logp(batch), warmed) and torch.equal(learner.logp(batch), trained)
+    assert min((warmed - untrained).abs().min(), (trained - warmed).abs().min()) > 0.01 and learner.reference is None
+
+
+def test_adapters_a_warm_up_and_a_kl_term_resume_on_two_ranks_as_one_rank_runs(tiny, scene_file, tmp_path):
+    more = "--lora-rank 2 --beta 0.1 --format-warmup 2 --steps 3 --val-size 0 --lr 1e-2 --dtype fp32 --resume"
+    one, two = (flags(tiny("qwen"), scene_file, tmp_path / name, more) for name in "ab")
+    run_ranks(1, train_with_random_reward, one)
+    assert exit_codes(start_ranks(2, signal_after, 4, signal.SIGTERM, two)) == [130] * 2
+    run_ranks(2, train_with_random_reward, two)
+    first, second = ([line["kl"] for line in history(tmp_path / name)[2:]] for name in "ab")
+    assert first[0] == approx(0, abs=1e-6) and min(first[1:]) > 1e-3 and second == approx(first, rel=1e-2, abs=1e-6)
 
 
 def test_the_copy_that_it_asks_is_neither_saved_nor_kept(tiny):
