@@ -11,6 +11,7 @@ import hashlib
 import os
 import sys
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
@@ -22,6 +23,8 @@ from cr3.evaluation import benchmarks
 from cr3.fast import features
 from cr3.outputs import user_path
 from cr3.report import comparison
+from cr3.stored.runs import overall_accuracy
+from cr3.training.run_folder import validations_in
 from grid import Command
 
 MODEL = "HuggingFaceTB/SmolVLM-500M-Instruct"
@@ -29,25 +32,41 @@ RECIPE = {
     "pairs": "--val-pairs 12",
     "filter": "--sample 512 --text-threshold 0.4 --image-threshold 0.2",
     "training": "--lora-rank 16 --lora-layers 20 --mirror --max-new-tokens 24 --instruction=",
-    "warm-up": "--batch-size 4 --format-warmup 45 --warmup-lr 1e-3 --max-grad-norm 0.1 --steps 0 --val-size 0",
-    "steps": "--batch-size 12 --lr 3e-4 --steps 32 --eval-every 8",
-    "grpo": "--group-size 128 --beta 0.3 --max-grad-norm 0.1",  # docs/results.md says why
+    "warm-up": "--format-warmup 45 --warmup-lr 1e-3",
+    "steps": "--batch-size 12 --lr 3e-4 --steps 32 --eval-every 8 --max-grad-norm 0.1",
+    "grpo": "--group-size 128 --beta 0.3",  # docs/results.md says why
     "evaluation": "--max-new-tokens 24",
 }
 LIMITS = {"triplets": 400, "sugarcrepe": 200, "mmvp": 300}  # the most questions that a benchmark asks
-SEEDS = {"cr3": [0, 1, 2], "sft": [0, 1], "random": [0], "uniform": [0, 1], "unfiltered": [0, 1]}  # with --controls
+SEEDS = {"cr3": [0, 1, 2], "random": [0], "uniform": [0, 1], "unfiltered": [0, 1], "sft": [0, 1, 2]}  # with --controls
+SFT_RATES = ("1e-4", "3e-4", "1e-3")
 UNSEEDED = ("untrained", "warm-up")
 REPORT = "results.md"
 
 
 def trials(args: argparse.Namespace) -> Iterator[grid.Trial]:
-    runs = [("untrained", 0), ("warm-up", 0), ("cr3", 0)]
-    if args.controls:
-        runs += [(variant, seed) for seed in range(3) for variant in SEEDS if seed in SEEDS[variant]]
-    for variant, seed in dict.fromkeys(runs):
-        start = args.model if variant in (*UNSEEDED, "sft") else args.out / "warm-up/model"
-        given = None if variant == "untrained" else training(args, variant, seed)
-        yield grid.Trial(folder_of(args.out, variant, seed), start, given, list(evaluations(args, variant)))
+    """Run each before you ask for the next: SFT's rate is chosen by the runs before it."""
+    yield trial(args, "untrained", 0, None)
+    yield trial(args, "cr3", 0, training(args, "cr3", 0))
+    if not args.controls:
+        return
+    yield trial(args, "warm-up", 0, training(args, "warm-up", 0))
+    for variant in ("cr3", "random", "uniform", "unfiltered"):
+        for seed in SEEDS[variant]:
+            if (variant, seed) != ("cr3", 0):
+                yield trial(args, variant, seed, training(args, variant, seed))
+
+    tried = {rate: args.out / f"sft-lr-{rate}" for rate in SFT_RATES}
+    for rate, folder in tried.items():
+        yield grid.Trial(folder, args.model, [*training(args, "sft", 0), "--lr", rate], evaluations=[])
+    best = max(tried, key=lambda rate: overall_accuracy(validations_in(tried[rate])[-1]))
+    yield replace(trial(args, "sft", 0, None), model=tried[best] / "model")  # which is trained already
+    for seed in SEEDS["sft"][1:]:
+        yield trial(args, "sft", seed, [*training(args, "sft", seed), "--lr", best])
+
+
+def trial(args: argparse.Namespace, variant: str, seed: int, given: Command | None) -> grid.Trial:
+    return grid.Trial(folder_of(args.out, variant, seed), args.model, given, list(evaluations(args, variant)))
 
 
 def folder_of(out: Path, variant: str, seed: int) -> Path:
@@ -55,18 +74,19 @@ def folder_of(out: Path, variant: str, seed: int) -> Path:
 
 
 def training(args: argparse.Namespace, variant: str, seed: int) -> Command:
-    """A control differs from the main recipe in one thing. SFT needs neither the shared warm-up nor GRPO's flags."""
-    data = args.out / ("pairs/triplets.jsonl" if variant == "unfiltered" else "hard")
-    command: Command = ["--data", data, "--dtype", args.dtype, *flags("training")]
-    if variant == "warm-up":
-        return command + flags("warm-up")
-    command += [*flags("steps"), "--seed", str(seed)]
-    command += ["--method", "sft"] if variant == "sft" else flags("grpo")
-    if variant == "random":
-        command += ["--reward", f"{Path(__file__).with_name('random_reward.py')}:reward"]
-    if variant == "uniform":
-        command += ["--mixing", "uniform"]
-    return [*command, "--val-data", args.out / "pairs/val.jsonl"]
+    """A control differs from the main recipe in one thing. SFT writes no tags, so it needs no warm-up."""
+    command: Command = ["--data", args.out / "hard", "--val-data", args.out / "pairs/val.jsonl", "--dtype", args.dtype]
+    command += [*flags("training"), *flags("steps"), *flags("grpo"), "--seed", str(seed)]
+    if variant == "sft":
+        return [*command, "--method", "sft"]
+    changes: dict[str, Command] = {
+        "cr3": [],
+        "warm-up": ["--steps", "0"],
+        "random": ["--reward", f"{Path(__file__).with_name('random_reward.py')}:reward"],
+        "uniform": ["--mixing", "uniform"],
+        "unfiltered": ["--data", args.out / "pairs/triplets.jsonl"],
+    }
+    return [*command, *flags("warm-up"), *changes[variant]]
 
 
 def evaluations(args: argparse.Namespace, variant: str) -> Iterator[grid.Evaluation]:
@@ -106,8 +126,8 @@ def run_all(args: argparse.Namespace) -> None:
     pairs = args.out / "pairs"
     grid.run(["tools/coco.py", args.folder, "--out", pairs, *flags("pairs")])
     grid.run(["filter_data.py", "--source", pairs / "triplets.jsonl", "--out", args.out / "hard", *flags("filter")])
-    for trial in trials(args):
-        grid.run_trial(trial)
+    for each in trials(args):
+        grid.run_trial(each)
 
 
 def scored(out: Path) -> comparison.Evaluations:

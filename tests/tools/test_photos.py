@@ -23,7 +23,7 @@ QUICK = {
     "pairs": "--val 0.2 --val-pairs 2",
     "training": "--lora-rank 2 --lora-layers 1 --mirror --max-new-tokens 2 --max-pixels 3136",
     "warm-up": photos.RECIPE["warm-up"] + " --format-warmup 1",
-    "steps": "--batch-size 4 --steps 1",
+    "steps": photos.RECIPE["steps"] + " --batch-size 4 --steps 1",
     "grpo": photos.RECIPE["grpo"] + " --group-size 2",
     "evaluation": "--max-new-tokens 2 --max-pixels 3136",
 }
@@ -61,7 +61,7 @@ def test_from_photos_to_the_report_and_again(tiny, coco_folder, ran, tmp_path, m
     out = tmp_path / "out"
     argv = [str(coco_folder), f"--out={out}", f"--model={tiny('qwen')}", "--dtype=bf16"]
     photos.main(argv)
-    assert ran.count("train") == 2 and ran.count("evaluate") == 8
+    assert ran.count("train") == 1 and ran.count("evaluate") == 6
     assert len(lines(out / "pairs/val.jsonl")) == 2
     assert "| cr3-seed-0, blind |" in (out / "results.md").read_text()
 
@@ -95,20 +95,30 @@ def commands(argv):
 
 
 def test_each_control_differs_in_one_thing_and_nothing_trains_on_test_photos(tmp_path):
+    for rate, accuracies in {"1e-4": (0.9, 0.6), "3e-4": (0.5, 0.5), "1e-3": (0.5, 0.7)}.items():  # the last counts
+        (tmp_path / f"sft-lr-{rate}").mkdir()
+        validations = [{"val": {"citm": accuracy}, "val_count": {"citm": 10}} for accuracy in accuracies]
+        write_lines(tmp_path / f"sft-lr-{rate}/metrics.jsonl", validations)
     planned = commands(["coco", f"--out={tmp_path}", "--controls"])
     trained = [settings.parse(list(map(str, command[1:]))) for command in planned if command[0] == "train.py"]
     by_name = {Path(each.out).name: asdict(each) for each in trained}
-    assert len(by_name) == len(trained) == 11 and not any("test.jsonl" in str(each) for each in trained)
+    assert len(by_name) == len(trained) == 14 and not any("test.jsonl" in str(each) for each in trained)
     expected = {
-        "cr3-seed-2": {"seed"},
-        "sft-seed-0": {"method", "model", "group_size", "beta", "max_grad_norm"},  # it has none of GRPO's flags
-        "uniform-seed-0": {"mixing"},
-        "random-seed-0": {"reward"},
-        "unfiltered-seed-0": {"data"},
+        ("cr3-seed-2", "cr3-seed-0"): {"seed"},
+        ("warm-up", "cr3-seed-0"): {"steps"},
+        ("uniform-seed-0", "cr3-seed-0"): {"mixing"},
+        ("random-seed-0", "cr3-seed-0"): {"reward"},
+        ("unfiltered-seed-0", "cr3-seed-0"): {"data"},
+        ("sft-lr-3e-4", "cr3-seed-0"): {"method", "format_warmup", "warmup_lr"},  # SFT can have no warm-up
+        ("sft-lr-1e-4", "sft-lr-3e-4"): {"lr"},
+        ("sft-seed-1", "sft-lr-1e-3"): {"seed"},
+        ("sft-seed-2", "sft-lr-1e-3"): {"seed"},
     }
-    for name, changed in expected.items():
-        differing = {flag for flag, value in by_name[name].items() if value != by_name["cr3-seed-0"][flag]}
-        assert differing == changed | {"out"}
+    for (name, other), changed in expected.items():
+        assert {flag for flag, value in by_name[name].items() if value != by_name[other][flag]} == changed | {"out"}
+    scored = {command[4]: command[2] for command in planned if command[0] == "evaluate.py"}
+    assert scored[tmp_path / "sft-seed-0/eval"] == tmp_path / "sft-lr-1e-3/model"
+    assert not any("sft-lr" in out.parent.name for out in scored)
 
 
 def test_the_random_reward_does_not_depend_on_the_answer():
