@@ -18,12 +18,14 @@ from typing import TYPE_CHECKING, Any
 from tqdm import tqdm
 
 from cr3 import own_reward
+from cr3.data.records import read_object
 from cr3.errors import UserError, reported
 from cr3.evaluation import benchmarks, controls, flags, saved, scoring
 from cr3.evaluation.benchmarks import kind
 from cr3.evaluation.items import Item
 from cr3.evaluation.saved import Reply, Results
 from cr3.outputs import Folder
+from cr3.stored import evaluations
 from tasks import Question, tagged_reply
 
 # Whatever needs torch is imported where it is used, so that --help, --score and a missing file need not wait for it.
@@ -70,6 +72,11 @@ def reward_for(name: str, args: argparse.Namespace) -> own_reward.OwnReward | No
     return own_reward.load(args.reward, args.batch_reward) if kind(name) == "questions" else None
 
 
+def has_own_size(name: str, args: argparse.Namespace) -> bool:
+    """The general benchmarks have small print, so their images get the source model's size."""
+    return kind(name) in benchmarks.GENERAL and not args.max_pixels
+
+
 def ask_model(args: argparse.Namespace, loaded: dict[str, list[Item]]) -> None:
     """Ask each benchmark's questions, save the predictions, and report their scores."""
     from cr3 import fsdp, launch
@@ -88,8 +95,7 @@ def ask_model(args: argparse.Namespace, loaded: dict[str, list[Item]]) -> None:
         policy = load_for_inference(processor, device, dtype, args.cuda_graphs)
 
         for name, items in loaded.items():
-            is_general = kind(name) in benchmarks.GENERAL and not args.max_pixels  # those read small print
-            policy.processor = processor.resized(processor.source_pixels) if is_general else processor
+            policy.processor = processor.resized(processor.source_pixels) if has_own_size(name, args) else processor
             asked = {"think": int(args.think), "max_pixels": policy.processor.max_pixels}
             asked |= {"max_new_tokens": args.max_new_tokens, "bf16": int(str(dtype) == "torch.bfloat16")}
             if args.instruction is not None:
@@ -110,8 +116,12 @@ def replies_to(
     from cr3 import fsdp
 
     asked = asked | {"thought": policy.processor.thought, "likelihood": args.likelihood and tagged_reply("")}
-    keys = fsdp.on_first_rank(lambda: saved.keys(questions, args.instruction if args.think else "", asked))
+    instruction = args.instruction if args.think else ""
+    keys = fsdp.on_first_rank(lambda: saved.keys(questions, instruction, asked))
     known = fsdp.on_first_rank(lambda: saved.saved_replies(args.out))
+    if read_object(args.out / "evaluation.json").get("old_replies") and not has_own_size(name, args):
+        first_keys = evaluations.first_keys(dict(zip(keys, questions, strict=True)), instruction)
+        known |= {key: known[first] for key, first in first_keys.items() if first in known}
 
     # Questions of about one size go together, to save padding. The batches are the same on any number of ranks.
     ordered = sorted(zip(keys, questions, strict=True), key=lambda pair: (len(pair[1].images), len(pair[1].text) // 32))

@@ -77,12 +77,14 @@ def claim(args: argparse.Namespace, loaded: Mapping[str, Sequence[object]], max_
     file = args.out / "evaluation.json"
     folder.check([file.name, *outputs.named(args.out, f"replies/{REPLIES}")])
     has_predictions = any(folder.owns(name) for name in folder.listing() if name.endswith(".tsv"))
-    has_replies = has_predictions or saved_replies(args.out)  # a failure before the first reply leaves no hold
-    was = evaluations.upgraded(read_object(file), now, args.model) if has_replies else now
+    was = now
+    if has_predictions or saved_replies(args.out):  # a failure before the first reply has no hold on the folder
+        written = file.stat().st_mtime if file.exists() else 0
+        was = evaluations.upgraded(read_object(file), now, args.model, list(model_files.values()), written)
     if differing := changed(was, now):
         flags = ", ".join(differing).replace("_", "-")
         raise UserError(f"{args.out} holds replies made with another {flags}: choose another --out")
-    folder.write(file.name, json.dumps(now, indent=2) + "\n")
+    folder.write(file.name, json.dumps(was | now, indent=2) + "\n")
     folder.open_logs([f"replies/rank-{rank}.jsonl" for rank in range(ranks)])
 
 
