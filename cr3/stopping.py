@@ -20,18 +20,23 @@ def handle(number: int, frame: Any) -> None:
         raise KeyboardInterrupt
 
 
+def hold_back_sigterm(held: bool) -> None:
+    how = signal.SIG_BLOCK if held else signal.SIG_UNBLOCK  # type: ignore[attr-defined]
+    signal.pthread_sigmask(how, [signal.SIGTERM])  # type: ignore[attr-defined]
+
+
 def free_forked_worker() -> None:
     """A reward's worker must end when its pool ends it, even if that signal came while it was being forked."""
     for number in SIGNALS:
         if signal.getsignal(number) is handle:
             signal.signal(number, signal.SIG_DFL)
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
+    hold_back_sigterm(False)
 
 
-if hasattr(os, "fork"):
+if hasattr(os, "register_at_fork"):  # Windows has no fork, and so needs none of this
     os.register_at_fork(
-        before=lambda: signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM]),
-        after_in_parent=lambda: signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM]),
+        before=lambda: hold_back_sigterm(True),
+        after_in_parent=lambda: hold_back_sigterm(False),
         after_in_child=free_forked_worker,
     )
 
