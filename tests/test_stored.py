@@ -15,13 +15,16 @@ from test_folders import BESIDE
 import evaluate
 import experiments
 import report
+import train as train_script
 from commands import contents, plant, run_filter
 from cr3.data.dataset import fingerprint, read_data
 from cr3.evaluation import scoring
-from cr3.evaluation.predictions import read_predictions
+from cr3.evaluation.saved import read_predictions
 from cr3.model.prompts import Processor
 from cr3.reading import values
 from helpers import ROOT, history, lines, policy_of, train_with_random_reward, write_lines
+
+HELD_OUT = {"9a59c30": "", "d50857c": "", "24e5c5b": "3 8 1"}  # lines of questions.jsonl, as that release split it
 
 
 @pytest.fixture(params=["9a59c30", "d50857c", "24e5c5b"], autouse=True)
@@ -37,7 +40,7 @@ def train(name, more=""):
     train_with_random_reward(f"{TRAINING} {RUNS[name]} --out {name} {more}".split())
 
 
-@pytest.mark.parametrize("name", RUNS)
+@pytest.mark.parametrize("name", ["run", "sft-run"])
 def test_a_run_resumes_with_its_own_rows(name, release, monkeypatch, capsys):
     if release != "24e5c5b" and name != "sft-run":  # judged as release 0.1 did, the same rows give the same figures
         monkeypatch.setattr(values, "in_tags", lambda reply: reply)
@@ -55,6 +58,21 @@ def test_a_run_resumes_with_its_own_rows(name, release, monkeypatch, capsys):
                 assert ours[key] == (value if key == "phase" else approx(value, rel=1e-3, abs=1e-5)), key
         said = [[group["completions"] for group in side] for side in (lines(folder / "samples.jsonl"), their_groups)]
         assert said[0] == said[1]
+
+
+def test_a_run_on_questions_keeps_its_validation_rows_and_says_what_is_read_differently(release, capsys, monkeypatch):
+    asked, validate = [], train_script.validate
+    monkeypatch.setattr(train_script, "validate", lambda *given: asked.append(given[-1]) or validate(*given))
+    folder = Path("questions-run")
+    theirs = history(folder)
+    shutil.rmtree(folder / "model")
+    for _ in range(2):
+        for later in folder.glob("checkpoints/step-[3-9]"):
+            shutil.rmtree(later)
+        train("questions-run")
+        assert "The data is read differently since release 0." in capsys.readouterr().out
+    assert {frozenset(question.id for question in each) for each in asked} == {frozenset(HELD_OUT[release].split())}
+    assert history(folder)[:3] == theirs[:3] and history(folder)[-1]["val_count"] == theirs[-1]["val_count"]
 
 
 def test_a_run_is_not_resumed_on_other_rows():

@@ -1,187 +1,162 @@
-"""Which column of a record holds what. To read another project's files, add its names to QUESTION."""
+"""Which column plays which role, decided once for a whole file. To read another project's files, add its names here."""
 
-import ast
-import contextlib
 import itertools
 import re
 import string
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from cr3.data import chats
-from cr3.data.records import parse_json
+from cr3.data.cells import is_blank, seems_an_image, structure
+from cr3.data.records import Record
 
-QUESTION = {  # a role, and the columns that can play it. The first that is filled does
-    "prompt": ("prompt", "problem", "question", "conversations", "messages", "query", "instruction"),
-    "answer": ("answer", "answers", "solution", "reward_model.ground_truth", "ground_truth", "completion"),
-    "images": ("images", "image", "image_path"),
-    "system": ("system",),
-    "task": ("task",),
-    "id": ("id",),
-}
-TRIPLET = {name: (name,) for name in ("image", "caption", "neg_image", "neg_caption", "id")}
-AUTHORS = {"shard": ("shard",), "caption": ("pos_cap",), "neg_caption": ("neg_cap",), "id": ("id",)}
-SUGARCREPE = {"image": ("filename",), "caption": ("caption",), "neg_caption": ("negative_caption",), "id": ("id",)}
-LAYOUTS: dict[str, Mapping[str, tuple[str, ...]]] = {
-    "questions": QUESTION,
-    "triplets": TRIPLET,
-    "the authors' triplets": AUTHORS,
-    "choices between two captions": SUGARCREPE,
-}
-KNOWN = {name.split(".")[0] for layout in LAYOUTS.values() for names in layout.values() for name in names}
-IMAGE_ENDINGS = (".png", ".jpg", ".jpeg", ".webp", ".gif", ".bmp", ".tif", ".tiff")
-NO_COMMA = re.compile(r"""(['"}])\s+(?=['"{])""")  # NumPy writes ['a' 'b'], which to Python is ['ab']
-BASE64 = ("iVBORw0KGgo", "/9j/", "R0lGOD", "UklGR")  # how a PNG, a JPEG, a GIF and a WebP begin
-PICTURE = "(?:image|img|picture|photo|figure)"
-PLACE = "(?:first|second|third|fourth|left|right|before|after)"
-EXTRA = {  # columns that complete a question (extras.py), by their normalised names
-    "more images": rf"{PICTURE}(?:_path)?_?(?:\d+|[a-h]|{PLACE})(?:_path)?|{PLACE}_{PICTURE}(?:_path)?",
-    "options": r"(?:answer_|multiple_|mc_)?(?:choices|options)|(?:choice|option)s?_list|candidates|candidate_answers"
-    r"|(?:opt?|option|choice)_?(?:[a-j]|\d+)|answer_[a-j]",
-    "reply": "response|output|correct_choice_idx",
+QUESTIONS = {  # a role, and the columns that can play it. The first that the file fills does
+    "prompt": "prompt problem question conversations messages query instruction",
+    "answer": "answer answers solution reward_model ground_truth completion correct_choice_idx",
+    "images": "images image image_path",
+    "choices": "choices options answer_choices answer_options multiple_choices mc_choices mc_options choice_list"
+    " choices_list option_list options_list candidates candidate_answers",
+    "hint": "hint",
+    "input": "input",
     "history": "history",
     "objects": "objects",
+    "system": "system",
+    "task": "task",
+    "id": "id",
 }
-MADE = ("task", "prompt", "answer")  # what tasks.make_question() adds to a record
+LAYOUTS = {
+    "questions": QUESTIONS,
+    "triplets": {name: name for name in ("image", "caption", "neg_image", "neg_caption", "id")},
+    "the authors' triplets": {"shard": "shard", "caption": "pos_cap", "neg_caption": "neg_cap", "id": "id"},
+    "choices between two captions": {
+        "image": "filename",
+        "caption": "caption",
+        "neg_caption": "negative_caption",
+        "id": "id",
+    },
+}
+KNOWN = {name for layout in LAYOUTS.values() for names in layout.values() for name in names.split()} | {"file_name"}
+
+# Roles that several columns play together
+PICTURE = "(?:image|img|picture|photo|figure)"
+PLACE = "(?:first|second|third|fourth|left|right|before|after)"
+MORE_IMAGES = rf"{PICTURE}(?:_path)?_?(?:\d+|[a-h]|{PLACE})(?:_path)?|{PLACE}_{PICTURE}(?:_path)?"
+OPTION = r"(?:opt?|option|choice)_?(?:[a-j]|\d+)|answer_[a-j]"
+REPLY = "solution|completion|response|output"
+
+# Columns that play no role, and perhaps should
+NAMES_AN_IMAGE = rf"{PICTURE}s?_?(?:id|name|file|file_?name|path|url|key|idx|index|base64|b64|fn|data)?s?"
+NAMES_A_VIDEO = "(video|audio)s?(_path)?"
 NAMES_SHOWN = 12
 
 
 class Columns:
-    """A record, read by role."""
+    """`roles` has the columns of each role, as the file spells them. `others` are filled, and play none."""
 
-    def __init__(self, record: Mapping[str, Any]) -> None:
-        self.record = record
-        self.spellings = {}  # a name of the tables -> the file's
-        if not is_own_layout(record):  # all else that such a row holds is the user's own, "Task" too
-            self.spellings = {normalised(name): name for name in record}
-        self.spellings |= {name: name for name in record}
-        self.kind = self.find_kind()
-        self.names: dict[str, str] = {}  # role -> its column, as the file spells it
-        self.values: dict[str, Any] = {}
-        for role, candidates in LAYOUTS[self.kind].items():
-            self.fill(role, candidates)
+    def __init__(self, records: Sequence[Mapping[str, Any]]) -> None:
+        self.names = list(dict.fromkeys(itertools.chain.from_iterable(records)))
+        self.samples: Record = {}  # each column's first cell that is not blank
+        self.shapes = set()  # the columns that a row fills
+        for record in records:
+            shape = frozenset(name for name, cell in record.items() if not is_blank(cell))
+            self.shapes.add(shape)
+            self.samples |= {name: record[name] for name in shape if not self.samples.get(name)}
 
-    def find_kind(self) -> str:
-        present = set(self.spellings)
-        if "neg_caption" in present:
-            return "triplets"
-        if is_own_layout(self.record):
-            return "questions"
-        if {"pos_cap", "neg_cap"} & present:
-            return "the authors' triplets"
-        if {"filename", "caption", "negative_caption"} <= present:
-            return "choices between two captions"
-        has_prompt = bool(present & set(QUESTION["prompt"]))
-        return "triplets" if "neg_image" in present and not has_prompt else "questions"
+        self.kind = kind_of(set(map(normalised, self.samples)))
+        self.roles = {role: self.first_of(names.split()) for role, names in LAYOUTS[self.kind].items()}
+        if self.kind == "questions":
+            self.complete_a_question(records)
+        self.roles = {role: names for role, names in self.roles.items() if names}
+        used = set(itertools.chain(*self.roles.values()))
+        self.others = [name for name in self.names if name in self.samples and name not in used]
+        others = set(self.others)
+        pictured = {name for record in records for name in record.keys() & others if seems_an_image(record[name])}
+        named_so = self.matching(f"{NAMES_AN_IMAGE}|{NAMES_A_VIDEO}")
+        self.suspects = sorted(pictured | others.intersection(named_so))  # of holding pictures that are not shown
 
-    def fill(self, role: str, candidates: Iterable[str]) -> None:
+    def first_of(self, candidates: Sequence[str]) -> list[str]:
+        """The first that is filled. Where files were joined, another fills the rows that never have that one."""
+        chosen: list[str] = []
         for candidate in candidates:
-            outer, dot, inner = candidate.partition(".")
-            name = self.spellings.get(outer, outer)
-            value = self.record.get(name)
-            if inner:
-                value = value.get(inner) if isinstance(value, dict) else None
-            if value is not None and is_blank(self.values.get(role)):
-                self.names[role] = name + dot + inner
-                self.values[role] = value
+            for name in sorted(self.matching(candidate), key=lambda name: name != candidate):
+                if not any(name in shape and not shape.isdisjoint(chosen) for shape in self.shapes):
+                    chosen.append(name)
+        return chosen
 
-    def get(self, role: str) -> Any:
-        """None if no column plays the role, or its cell is blank."""
-        value = self.values.get(role)
-        return None if is_blank(value) else value
+    def matching(self, pattern: str) -> list[str]:
+        return [name for name in self.names if name in self.samples and re.fullmatch(pattern, normalised(name))]
 
-    def others(self) -> list[str]:
-        """The columns that play no role."""
-        used = {name.split(".")[0] for name in self.names.values()}
-        return [name for name in self.record if name not in used]
+    def complete_a_question(self, records: Sequence[Mapping[str, Any]]) -> None:
+        roles, samples = self.roles, self.samples
+        roles["reply"] = [name for name in self.matching(REPLY) if name not in roles["answer"]]
+        with_answers = [shape for shape in self.shapes if not shape.isdisjoint(roles["answer"])]
+        self.beside_answers = set().union(*with_answers)  # so these never stand in for an answer that is blank
+        more = self.matching(MORE_IMAGES if roles["images"] else f"{MORE_IMAGES}|file_names?")
+        roles["more images"] = [name for name in more if seems_an_image(samples[name])]
+        roles["options"] = [] if roles["choices"] else self.option_columns()
+        # These names are common, and play their role only in the layout that they come from.
+        is_alpaca = "instruction" in map(normalised, roles["prompt"])
+        roles["input"] = roles["input"] if is_alpaca else []
+        roles["history"] = [name for name in roles["history"] if isinstance(structure(samples[name]), list)]
+        roles["system"] = [name for name in roles["system"] if isinstance(samples[name], str)]
+        if roles["objects"] and not any(has_placeholders(str(record)) for record in records):
+            roles["objects"] = []
 
-    def extra(self, role: str) -> list[str]:
-        """The columns that play this role of EXTRA's, in the file's order. Of options, a blank one keeps its place."""
-        others = self.others()
-        filled = [name for name in others if not is_blank(self.record[name]) and self.record[name] != []]
-        names = [name for name in filled if re.fullmatch(EXTRA[role], normalised(name))]
-        if role == "more images":
-            files = [
-                name for name in filled if normalised(name) in ("file_name", "file_names") and not self.get("images")
-            ]
-            return [name for name in filled if name in names + files and seems_an_image(self.record[name])]
-        if role == "options" and len(names) > 1:
-            return [name for name in others if re.fullmatch(EXTRA[role], normalised(name))]
-        if role == "options" and not names:
-            letters = {name.strip(" ().").upper(): name for name in others}
-            names = [letters[letter] for letter in itertools.takewhile(letters.__contains__, string.ascii_uppercase)]
-            is_key = str(self.get("answer")).strip().upper() in letters
-            are_options = len(set(names) & set(filled)) > 1 and (names[0].isupper() or is_key)  # a and b may be terms
-            return names if are_options else []
-        if role == "reply":
-            return names if self.get("answer") is None else []
-        if role == "history":
-            return [name for name in names if isinstance(structure(self.record[name]), list)]
-        if role == "objects" and names:
-            texts = [self.get("prompt"), self.get("answer"), *map(self.record.get, self.extra("reply"))]
-            return names if re.search("<ref-object>|<bbox>(?!.*</bbox>)", str(texts)) else []
-        return names
+    def option_columns(self) -> list[str]:
+        """A column for each option, such as option_1 or A. An empty one keeps its place."""
+        if self.matching(OPTION):
+            return in_order(name for name in self.names if re.fullmatch(OPTION, normalised(name)))
+        letters = {name.strip(" ().").upper(): name for name in self.names}
+        names = [letters[letter] for letter in itertools.takewhile(letters.__contains__, string.ascii_uppercase)]
+        if len(self.samples.keys() & names) < 2:
+            return []
+        is_a_key = str(self.cell(self.samples, "answer")).strip().upper() in letters
+        return names if names[0].isupper() or is_a_key else []  # a and b may be the terms of a sum
 
-    def alpaca_input(self) -> list[str]:
-        """The column that goes on with an "instruction", if there is one."""
-        is_alpaca = normalised(self.names.get("prompt", "")) == "instruction"
-        return [
-            name
-            for name in self.others()
-            if is_alpaca and normalised(name) == "input" and not is_blank(self.record[name])
-        ]
+    def filled(self, record: Mapping[str, Any], role: str) -> str:
+        """The column that plays the role in this row, or "" if the row leaves it blank."""
+        for name in self.roles.get(role, ()):
+            if not is_blank(record.get(name)):
+                return name
+        return ""
+
+    def cell(self, record: Mapping[str, Any], role: str) -> Any:
+        name = self.filled(record, role)
+        return record[name] if name else None
+
+    def name(self, role: str) -> str:
+        """For messages."""
+        return self.roles.get(role, [role])[0]
 
     def describe(self) -> str:
         """
-        >>> Columns({"Problem": "How many?", "solution": "3", "level": "easy"}).describe()
-        'questions: "Problem" as prompt, "solution" as answer, no image column; not shown to the model: "level"'
+        >>> Columns([{"Problem": "How many?", "solution": "3", "level": "easy"}]).describe()
+        'questions: "Problem" as prompt, "solution" as answer; not shown to the model: "level"'
         """
-        said = [f'"{name}" as {role}' for role, name in self.names.items() if role != "id"]
-        if chats.is_chat(self.get("prompt")):
-            has_reply = chats.read_chat(self.get("prompt")).reply is not None
-            said[0] += (
-                " (a chat, with its reply as answer)" if has_reply and "answer" not in self.names else " (a chat)"
-            )
-        others = [name for name in self.others() if name not in MADE]
-        if self.kind == "questions":
-            extras = {role: self.extra(role) for role in EXTRA} | {"the prompt's end": self.alpaca_input()}
-            said += [f"{quoted(names)} as {role}" for role, names in extras.items() if names]
-            others = [name for name in self.others() if not any(name in names for names in extras.values())]
-            if not (chats.is_chat(self.get("prompt")) or "images" in self.names or extras["more images"]):
-                said.append("no image column")
+        said = [f"{quoted(names)} as {role}" for role, names in self.roles.items() if role != "id"]
+        others = [name for name in self.others if self.kind == "questions" or name not in ("task", "prompt", "answer")]
         unused = f"; not shown to the model: {quoted(others)}" if others else ""
         return f"{self.kind}: {', '.join(said)}{unused}"
 
 
-def is_own_layout(record: Mapping[str, Any]) -> bool:
-    """Whether it is in cr3's own layout, with one answer: {"images": ..., "prompt": "...", "answer": "..."}."""
-    texts = (record.get("prompt"), record.get("answer"))
-    return record.get("images") is not None and all(isinstance(text, str | bool) for text in texts)
+def kind_of(names: set[str]) -> str:
+    if "neg_caption" in names:
+        return "triplets"
+    if {"images", "prompt", "answer"} <= names:
+        return "questions"
+    if {"pos_cap", "neg_cap"} & names:
+        return "the authors' triplets"
+    if {"filename", "caption", "negative_caption"} <= names:
+        return "choices between two captions"
+    return "triplets" if "neg_image" in names and names.isdisjoint(QUESTIONS["prompt"].split()) else "questions"
 
 
-def is_blank(value: Any) -> bool:
-    """An empty cell is None, white space or, from pandas, NaN."""
-    return value is None or value != value or (isinstance(value, str) and not value.strip())
+def has_placeholders(text: str) -> bool:
+    """ms-swift's. A <bbox> that is closed is a tag, and no placeholder."""
+    return "<ref-object>" in text or text.rfind("<bbox>") > text.rfind("</bbox>")
 
 
-def seems_an_image(cell: Any) -> bool:
-    if isinstance(cell, str):
-        return cell.partition("?")[0].strip().lower().endswith(IMAGE_ENDINGS) or cell.startswith(
-            ("data:image/", *BASE64)
-        )
-    if isinstance(cell, dict):
-        return "bytes" in cell or any(map(seems_an_image, cell.values()))
-    return seems_an_image(cell[0]) if isinstance(cell, list) and cell else isinstance(cell, bytes)
-
-
-def structure(cell: Any) -> Any:
-    """The list or object that a text holds, as JSON, Python or NumPy writes one. Any other cell as it is."""
-    if isinstance(cell, str) and cell.lstrip().startswith(("[", "{")):
-        with contextlib.suppress(ValueError):
-            return parse_json(cell, keep_digits=True)
-        with contextlib.suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
-            return ast.literal_eval(NO_COMMA.sub(r"\1, ", cell.strip()))
-    return cell
+def in_order(names: Iterable[Any]) -> list[Any]:
+    return sorted(names, key=lambda name: (len(str(name).strip()), str(name).strip().lower()))
 
 
 def normalised(name: str) -> str:
@@ -189,7 +164,7 @@ def normalised(name: str) -> str:
     >>> normalised(" Neg Caption")
     'neg_caption'
     """
-    return re.sub(r"[ -]", "_", name.strip().lower())
+    return name.strip().lower().replace(" ", "_").replace("-", "_")
 
 
 def count_known(names: Iterable[str]) -> int:

@@ -3,24 +3,25 @@
 import hashlib
 import json
 import os
-import sys
-from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
-from cr3.data import datasets_library, options
-from cr3.data.chats import MARKER
-from cr3.data.columns import Columns
-from cr3.data.files import read_entries
+from cr3.data import convert, keys
+from cr3.data.columns import Columns, normalised
+from cr3.data.data_sets import TRAIN, read_source
+from cr3.data.files import Source
 from cr3.data.image_digests import Known, digest_images
-from cr3.data.rows import USUAL, Reading, parse_row
 from cr3.errors import UserError
 from tasks import ImageFile, Question, Row, Triplet
 
 PROBLEMS_SHOWN = 100
-READINGS_SHOWN = 5
+COVERED = "prompt images system task id image caption neg_image neg_caption shard".split()  # roles, by fingerprint()
+
+Digests = dict[ImageFile, str]
+AnyRow = TypeVar("AnyRow", bound=Row)
 
 
 def data_file(path: Path) -> Path:
@@ -29,61 +30,75 @@ def data_file(path: Path) -> Path:
 
 
 def read_data(
-    path: Path, reading: Reading = USUAL, known: Known | None = None
-) -> tuple[list[Row], dict[ImageFile, str]]:
-    """A file's rows, and a digest of each image. All problems are raised together.
-
-    Every image that is not `known` is decoded, and added to those.
-    """
-    entries = parse_rows(path, reading)
-    rows = [row for _, row in entries if not isinstance(row, ValueError)]
-    digests = digest_images(images_of(rows), {} if known is None else known)
-
-    illustrated = {row.text for row in rows if isinstance(row, Question) and row.images and reading.with_extras}
-    problems = []
-    for source, row in entries:
-        errors = [row] if isinstance(row, ValueError) else row_errors(row, rows[0], digests)
-        if (
-            isinstance(row, Question)
-            and not row.images
-            and row.text in illustrated
-            and Columns(row.columns).get("images") is None
-        ):
-            errors.append(
-                UserError("its image is blank, and the same question has one elsewhere; give it, or [] for none")
-            )
-        problems += [(source, str(error)) for error in errors]
-    if problems:
-        raise UserError(list_problems(path, problems, len(entries)))
-    return rows, {image: str(digest) for image, digest in digests.items()}
+    path: Path, split: Sequence[str] = TRAIN, has_reward: bool = False, is_sft: bool = False, known: Known | None = None
+) -> tuple[list[Row], Digests]:
+    """A file's rows, and a digest of each image. Every image that is not `known` is decoded, and added to those."""
+    source = read_source(path, split)
+    return checked(path, source, parse_rows(source, has_reward, is_sft), {} if known is None else known)
 
 
-def read_checked_data(path: Path, reading: Reading, digests: Sequence[str]) -> tuple[list[Row], dict[ImageFile, str]]:
-    """read_data() of a file that another rank has checked, and whose images' digests it found."""
-    rows = [row for _, row in parse_rows(path, reading) if not isinstance(row, ValueError)]
-    images = images_of(rows)
-    if len(images) != len(digests):
-        raise UserError(f"{path} is not the same on every node: give all of them one file")
-    return rows, dict(zip(images, digests, strict=True))
+def parse_rows(source: Source, has_reward: bool = False, is_sft: bool = False) -> list[Row | ValueError]:
+    """Each record's row, or why it has none. No image is opened."""
+    columns = Columns([record for _, record in source.records if isinstance(record, dict)])
+    needs_answers = is_sft or not has_reward
+
+    def converted(place: str, record: Any) -> Row:
+        if not isinstance(record, dict):
+            raise UserError(record if isinstance(record, ValueError) else "expected a JSON object, {...}")
+        return convert.to_row(record, columns, source.folder, place, has_reward, needs_answers)
+
+    rows = [attempt(converted, place, record) for place, record in source.records]
+    if columns.kind != "questions":
+        return rows
+    questions = [row for row in rows if isinstance(row, Question)]
+    answer_keys = keys.Keys(questions, columns, source.has_semicolons)
+    spellings = task_spellings(questions)
+    illustrated = {row.text for row in questions if row.images}
+    del questions
+
+    def settled(question: Question) -> Question:
+        if not question.images and question.text in illustrated and columns.cell(question.columns, "images") is None:
+            raise UserError("its image is blank, and the same question has one elsewhere; give it, or [] for none")
+        question = answer_keys.settled(respelt(question, spellings), needs_answers)
+        return keys.with_taught_reply(question, columns) if is_sft else question
+
+    for index, row in enumerate(rows):
+        rows[index] = attempt(settled, row) if isinstance(row, Question) else row
+    return rows
 
 
-def parse_rows(path: Path, reading: Reading) -> list[tuple[str, Row | ValueError]]:
-    """Where each entry stands, and its row or why it has none."""
-    folder = path.absolute().parent
-    if datasets_library.is_data_set(path):
-        records, folder = datasets_library.read_entries(path, reading.splits)
-    else:
-        records = read_entries(path)
-    reading = replace(reading, kinds_of_key=options.kinds_of_key(record for _, record in records))
-    entries: list[tuple[str, Row | ValueError]] = []
-    for source, record in records:
-        try:
-            entries.append((source, parse_row(record, folder, source, reading)))
-        except (ValueError, OSError) as error:
-            entries.append((source, UserError(error)))
-    if not entries:
+def attempt(function: Callable[..., Row], *arguments: Any) -> Row | ValueError:
+    try:
+        return function(*arguments)
+    except (ValueError, OSError, RecursionError) as error:
+        return UserError(str(error))
+
+
+def task_spellings(rows: Sequence[Row]) -> dict[str, str]:
+    """Letter case makes no new task. Each is spelt as most of its rows spell it."""
+    counts = Counter(row.task for row in rows if isinstance(row, Question))
+    return {task.casefold(): task for task in sorted(counts, key=lambda task: (counts[task], task))}
+
+
+def respelt(row: AnyRow, spellings: Mapping[str, str]) -> AnyRow:
+    if isinstance(row, Question) and row.task != (task := spellings[row.task.casefold()]):
+        return replace(row, task=task)
+    return row
+
+
+def checked(path: Path, source: Source, parsed: Sequence[Row | ValueError], known: Known) -> tuple[list[Row], Digests]:
+    """The rows and their images' digests, or else all their problems together."""
+    if not parsed:
         raise UserError(f"{path} is empty: it needs one triplet or question a line, below the header if it is CSV")
-    return entries
+    rows = [row for row in parsed if not isinstance(row, ValueError)]
+    digests = digest_images(images_of(rows), known)
+    problems = []
+    for (place, _), row in zip(source.records, parsed, strict=True):
+        errors = [row] if isinstance(row, ValueError) else image_errors(row, digests)
+        problems += [(place, str(error)) for error in errors]
+    if problems:
+        raise UserError(list_problems(path, problems, len(parsed)))
+    return rows, {image: str(digest) for image, digest in digests.items()}
 
 
 def images_of(rows: Sequence[Row]) -> list[ImageFile]:
@@ -91,24 +106,22 @@ def images_of(rows: Sequence[Row]) -> list[ImageFile]:
     return list(dict.fromkeys(image for row in rows for image in row.images))
 
 
-def row_errors(row: Row, first_row: Row, digests: Mapping[ImageFile, str | ValueError]) -> list[ValueError]:
+def image_errors(row: Row, digests: Mapping[ImageFile, str | ValueError]) -> list[ValueError]:
     found = [digests[image] for image in row.images]
     errors = [digest for digest in found if isinstance(digest, ValueError)]
     if isinstance(row, Triplet) and not errors and found[0] == found[1]:
         return [UserError("the two images are equal; change one or drop the row")]
-    if type(row) is not type(first_row):
-        return [UserError("triplets and questions are mixed; keep one kind in a file")]
-    if errors and Columns(row.columns).kind == "the authors' triplets" and not any(map(os.path.exists, row.images)):
+    if isinstance(row, Triplet) and errors and "pos cap" in row.columns and not any(map(os.path.exists, row.images)):
         mend = "move it beside the shards' folders, or read it with `cr3 filter --source FILE --images ROOT`"
         return [UserError(f"this is the CR³ authors' list, and has no images at SHARD/ID.image; {mend}")]
     return errors
 
 
-def list_problems(path: Path, problems: Sequence[tuple[str, str]], entries: int) -> str:
-    """A line for each. A problem that every entry has is the file's, and is said once."""
+def list_problems(path: Path, problems: Sequence[tuple[str, str]], records: int) -> str:
+    """A line for each. A problem that every record has is the file's, and is said once."""
     source, first = problems[0]
-    if len(problems) == entries > 1 and all(problem == first for _, problem in problems):
-        return f"{source}, as in all {entries} rows: {first}"
+    if len(problems) == records > 1 and all(problem == first for _, problem in problems):
+        return f"{source}, as in all {records} rows: {first}"
     lines = [f"{path} has {len(problems)} problem(s):"]
     lines += [f"  {source}: {problem}" for source, problem in problems[:PROBLEMS_SHOWN]]
     if len(problems) > PROBLEMS_SHOWN:
@@ -116,33 +129,13 @@ def list_problems(path: Path, problems: Sequence[tuple[str, str]], entries: int)
     return "\n".join(lines)
 
 
-def with_choices(rows: Sequence[Row]) -> list[Row]:
-    """A question without options gets all the answers that its task has in the file."""
-    answers = defaultdict(set)
-    for row in rows:
-        if isinstance(row, Question):
-            answers[row.task].add(row.answer)
-    choices = {task: tuple(sorted(found)) for task, found in answers.items()}
-    return [
-        replace(row, choices=row.choices or choices[row.task]) if isinstance(row, Question) else row for row in rows
-    ]
-
-
 def describe(path: Path, rows: Sequence[Row]) -> str:
     """What was read as what."""
-    readings = Counter(Columns(row.columns).describe() for row in rows)
-    lines = [f"{path}: read {count} rows as {reading}" for reading, count in readings.most_common(READINGS_SHOWN)]
-    questions = [row for row in rows if isinstance(row, Question)]
-    if questions:
-        first = questions[0]
+    lines = [f"{path}: read {len(rows)} rows as {Columns([row.columns for row in rows]).describe()}"]
+    if isinstance(first := rows[0], Question):
         shown = "".join(part if isinstance(part, str) else "[image]" for part in first.parts)
         lines.append(f"  the first asks {shown[:200]!r}, and accepts {' or '.join(map(repr, first.answers))[:200]}")
-    unplaced = [question.source for question in questions if MARKER in question.text]
-    if unplaced:
-        problem = f"{len(unplaced)} prompt(s), such as {unplaced[0]}, do not have one {MARKER} for each image"
-        lines.append(f"warning: {problem}, so their markers stay text and their images come first")
-    encoding = getattr(sys.stdout, "encoding", None) or "utf-8"  # a terminal may not show all that a file holds
-    return "\n".join(lines).encode(encoding, "backslashreplace").decode(encoding)
+    return "\n".join(lines)
 
 
 def fingerprint(
@@ -152,7 +145,10 @@ def fingerprint(
 
     With `own_columns` it covers all else that a reward of the user's own can read.
     """
-    content = []
+    columns = Columns([row.columns for row in rows] if own_columns else [])
+    covered = {name for role in COVERED for name in columns.roles.get(role, ())}
+    covered |= {name for name in columns.names if name not in columns.samples and normalised(name) in COVERED}
+    content: list[list[Any]] = []
     for row in rows:
         shown = [digests[image] for image in row.images]
         if isinstance(row, Triplet):
@@ -162,7 +158,8 @@ def fingerprint(
         if with_replies and isinstance(row, Question) and row.reply:
             content[-1].append(row.reply)
         if own_columns:
-            content[-1].append(unshown_columns(row))
+            cells = sorted(row.columns.items())
+            content[-1].append([[name, cell] for name, cell in cells if name not in covered or cell is None])
     return hashlib.sha256(json.dumps(content, default=repr).encode()).hexdigest()[:16]
 
 
@@ -173,11 +170,3 @@ def layout_and_other_answers(question: Question) -> list[Any]:
     if images_first and not question.system and not question.other_answers:
         return []
     return [places, question.system, question.other_answers]
-
-
-def unshown_columns(row: Row) -> list[Any]:
-    columns = Columns(row.columns)
-    names = columns.others()
-    if "answer" in columns.names:  # as it is in the file, which may be more than row.answer
-        names.append(columns.names["answer"].split(".")[0])
-    return [[name, row.columns.get(name)] for name in sorted(names)]

@@ -11,10 +11,8 @@ from bs4 import UnicodeDammit
 
 from cr3.errors import UserError
 
-MAX_DEPTH = 100  # of lists and objects inside each other
-STRING_OR_BRACKET = re.compile(r'"(?:[^"\\]|\\.)*+"?|[][{}]')  # finds {, "a]" and } in {"a]": 1}
-LINE_END = re.compile(r"\r\n?|\n")  # str.splitlines() would also split at a separator inside a caption
-GARBLED = re.compile(r"[^\0-\x7f]{4}|[ÂÃ][\xa0-\xbf]")  # another code page, or damaged UTF-8, read as Windows-1252
+LINE = re.compile(r"[^\r\n]*(?:\r\n?|\n)|[^\r\n]+")  # str.splitlines() would also split inside a caption
+OPENS_A_DOCUMENT = re.compile(r"\s*(\[\s*\{|.*[\[{,][ \t]*[\r\n])")  # and not a line of JSONL
 
 Record = dict[str, Any]
 PlacedRecord = tuple[str, Any]  # where a record stands, and the record. A broken one is its UserError
@@ -24,35 +22,31 @@ class Number(str):
     """A JSON number as it was typed, so that the answer 2.50 does not become 2.5."""
 
 
+AS_TYPED = json.JSONDecoder(parse_int=Number, parse_float=Number)
+
+
 def read_text(path: Path) -> str:
     """UTF-8, UTF-16, or the Windows-1252 of Excel's plain CSV."""
     try:
         data = path.read_bytes()
     except OSError as error:
         raise UserError(f"cannot read {path}: {error.strerror}. Give the path of a data file") from error
-    if not data:
-        return ""
-    decoded = UnicodeDammit(data, user_encodings=[json.detect_encoding(data), "windows-1252"])
-    text = decoded.unicode_markup or ""
-    is_garbled = not str(decoded.original_encoding).startswith("utf") and GARBLED.search(text)
-    if is_garbled or (text and decoded.contains_replacement_characters):
-        raise UserError(f"cannot read {path}: it is not UTF-8 text, nor Western European. Save it as UTF-8")
-    return text
+    return UnicodeDammit(data, user_encodings=[json.detect_encoding(data), "windows-1252"]).unicode_markup or ""
+
+
+def lines_of(text: str) -> Iterator[str]:
+    return (match[0] for match in LINE.finditer(text))
 
 
 def parse_json(text: str, keep_digits: bool = False) -> Any:
     """With `keep_digits`, each number is a Number. A fault is a JSONDecodeError, whose msg says what is wrong."""
-    if text.count("[") + text.count("{") > MAX_DEPTH:
-        depth = 0
-        for token in STRING_OR_BRACKET.finditer(text):
-            depth += (token[0] in ("[", "{")) - (token[0] in ("]", "}"))
-            if depth > MAX_DEPTH:
-                raise json.JSONDecodeError(f"JSON nested more than {MAX_DEPTH} levels deep", text, token.start())
     try:
-        return json.loads(text, parse_int=Number, parse_float=Number) if keep_digits else json.loads(text)
+        return AS_TYPED.decode(text) if keep_digits else json.loads(text)
     except json.JSONDecodeError as error:
         problem = "a second JSON value starts here" if error.msg == "Extra data" else f"not valid JSON ({error.msg})"
         raise json.JSONDecodeError(problem, text, error.pos) from None
+    except RecursionError:
+        raise json.JSONDecodeError("JSON that is nested too deeply", text, 0) from None
     except ValueError:
         raise json.JSONDecodeError("a number with too many digits", text, 0) from None
 
@@ -93,29 +87,21 @@ def read_records(path: Path) -> list[PlacedRecord]:
 
 
 def json_entries(path: Path, text: str) -> list[PlacedRecord]:
-    """The text is one JSON value, or else one a line."""
+    """The text is one JSON value, or else one a line. A broken value of many lines gets one error, not one a line."""
     try:
         document = parse_json(text, keep_digits=True)
     except json.JSONDecodeError as error:
-        return lines_or_error(path, text, error)
+        if OPENS_A_DOCUMENT.match(text):
+            return [(f"{path}:{error.lineno}", UserError(f"{error.msg}; mend it, or write one object a line"))]
+        return list(line_entries(path, text, keep_digits=True))
     if isinstance(document, list):
         return [(f"{path}: item {number}", record) for number, record in enumerate(document, 1)]
-    blank_lines = LINE_END.findall(text.removesuffix(text.lstrip()))
-    return [(f"{path}:{len(blank_lines) + 1}", document)]
-
-
-def lines_or_error(path: Path, text: str, error: json.JSONDecodeError) -> list[PlacedRecord]:
-    """The entries of a JSONL file. One broken value that spans many lines gets one error, and not one a line."""
-    lines = list(line_entries(path, text, keep_digits=True))
-    if not lines or isinstance(lines[0][1], dict | list):
-        return lines
-    if not text.lstrip().startswith("[") and any(isinstance(record, dict) for _, record in lines):
-        return lines
-    return [(f"{path}:{error.lineno}", UserError(f"{error.msg}; mend it, or write one object a line"))]
+    first_line = next(number for number, line in enumerate(lines_of(text), 1) if line.strip())
+    return [(f"{path}:{first_line}", document)]
 
 
 def line_entries(path: Path, text: str, keep_digits: bool = False) -> Iterator[PlacedRecord]:
-    for number, line in enumerate(LINE_END.split(text), 1):
+    for number, line in enumerate(lines_of(text), 1):
         if not line.strip():
             continue
         try:
@@ -132,7 +118,7 @@ def with_numbers(value: Any) -> Any:
     {'box': [1, 2.5], 'name': '7'}
     """
     if isinstance(value, dict):
-        return {key: with_numbers(each) for key, each in value.items()}
+        return dict(zip(value, map(with_numbers, value.values()), strict=True))
     if isinstance(value, list):
-        return [with_numbers(each) for each in value]
+        return list(map(with_numbers, value))
     return json.loads(value) if isinstance(value, Number) else value

@@ -5,13 +5,14 @@ import io
 import itertools
 import re
 import warnings
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
-from cr3.data.records import PlacedRecord, Record, read_text
+from cr3.data.records import PlacedRecord, Record, lines_of, read_text
 from cr3.errors import UserError
 
-Line = tuple[str, list[str], list[str]]  # where a row starts, its cells, and its lines as they stand in the file
+Line = tuple[str, list[str]]  # where a row starts, and its cells
 Likeness = Callable[[list[str]], int]  # how much these cells look like the header; 0 is not at all
 
 SEPARATORS = ",\t;|"
@@ -28,8 +29,10 @@ def read_table(file: Path, *required: str) -> Iterator[tuple[str, Record]]:
     def likeness(cells: list[str]) -> int:
         return set(required) <= set(map(column_name, cells))
 
-    is_workbook = file.suffix.lower() in (".xlsx", ".xlsm")
-    header, lines = workbook_lines(file, likeness) if is_workbook else text_lines(file, read_text(file), likeness)
+    if file.suffix.lower() in (".xlsx", ".xlsm"):
+        header, lines = workbook_lines(file, likeness)
+    else:
+        header, lines, _ = text_lines(file, read_text(file), likeness)
     if not likeness(header):
         raise UserError(f"{file} has no header with the columns {', '.join(required)}")
     for source, row in rows_under(file, list(map(column_name, header)), lines):
@@ -40,11 +43,11 @@ def read_table(file: Path, *required: str) -> Iterator[tuple[str, Record]]:
 
 def rows_under(file: Path, header: list[str], lines: Iterable[Line]) -> Iterator[PlacedRecord]:
     """Without empty rows, and without columns that have no name."""
-    for name in header:
-        if name and header.count(name) > 1:
+    for name, count in Counter(header).items():
+        if name and count > 1:
             raise UserError(f'{file}: two columns are named "{name}"; drop or rename one')
     padding = [""] * len(header)  # for a row that stops short
-    for source, cells, _ in lines:
+    for source, cells in lines:
         if any(cell.strip() for cell in cells[len(header) :]):
             problem = f"it has {len(cells)} cells under {len(header)} columns"
             yield source, UserError(f"{problem}; quote each cell that holds the separator")
@@ -61,43 +64,42 @@ def column_name(cell: str) -> str:
 # CSV and TSV.
 
 
-def text_lines(file: Path, text: str, likeness: Likeness, strict: bool = False) -> tuple[list[str], Iterator[Line]]:
-    """The likeliest header, and the rows below it. Unless `strict`, a stray quote within a row is passed over."""
+def text_lines(file: Path, text: str, likeness: Likeness) -> tuple[list[str], Iterator[Line], str]:
+    """The likeliest header, the rows below it, and their separator."""
     best = (0, SEPARATORS[0], 0)
-    for index, line in enumerate(itertools.islice(io.StringIO(text, newline=""), HEADER_WITHIN)):
+    for index, line in enumerate(itertools.islice(lines_of(text), HEADER_WITHIN)):
         for separator in SEPARATORS:
             found = likeness([name.strip().strip('"') for name in line[:100_000].split(separator)])
             if found > best[0]:
                 best = (found, separator, index)
     _, separator, above = best
     lines = split_rows(file, text, separator, above)
-    _, header, _ = next(lines, ("", [], []))
-    return [name.strip() for name in header], with_closed_quotes(lines, header, separator, strict)
+    _, header = next(lines, ("", []))
+    return [name.strip() for name in header], lines, separator
 
 
 def split_rows(file: Path, text: str, delimiter: str, above: int) -> Iterator[Line]:
-    to_parse, to_keep = itertools.tee(itertools.islice(io.StringIO(text, newline=""), above, None))
+    """A quote that is never closed would take in the rows below it, up to the next quote or the end of the file."""
+    to_parse, to_keep = itertools.tee(itertools.islice(lines_of(text), above, None))
     reader = csv.reader(to_parse, delimiter=delimiter, skipinitialspace=delimiter != "\t")
+    header: list[str] = []
     lines_read = 0
     for cells in reader:
+        header = header or cells
+        source = f"{file}:{above + lines_read + 1}"
         as_written = list(itertools.islice(to_keep, reader.line_num - lines_read))
-        yield f"{file}:{above + lines_read + 1}", cells, as_written
         lines_read = reader.line_num
-
-
-def with_closed_quotes(lines: Iterable[Line], header: Sequence[str], delimiter: str, strict: bool) -> Iterator[Line]:
-    """A quote that is never closed takes in the rows below it, up to the next quote or the end of the file."""
-    for source, cells, as_written in lines:
-        takes_a_line_end = len(as_written) > 1 or len(cells) < len(header)
-        is_suspect = (strict or takes_a_line_end) and is_badly_quoted(as_written, delimiter)
-        if is_suspect or (takes_a_line_end and holds_rows(as_written, header, delimiter)):
+        if '"' in as_written[0] and (
+            is_badly_quoted(as_written, delimiter) or holds_rows(as_written, header, delimiter)
+        ):
             problem = "a cell opens a quote and does not close it at its end"
             raise UserError(f'{source}: {problem}. Close it, and write each " within the cell as ""')
-        yield source, cells, as_written
+        yield source, cells
 
 
 def is_badly_quoted(as_written: Sequence[str], delimiter: str) -> bool:
-    lines = [line.rstrip() + "\n" for line in as_written]
+    """White space may follow a closing quote."""
+    lines = [delimiter.join(map(str.rstrip, line.split(delimiter))) + "\n" for line in as_written]
     try:
         list(csv.reader(lines, delimiter=delimiter, skipinitialspace=delimiter != "\t", strict=True))
     except csv.Error:
@@ -123,8 +125,8 @@ def workbook_lines(file: Path, likeness: Likeness) -> tuple[list[str], Iterator[
     """The header and the rows of the one sheet that has such a header."""
     tables = {}
     for title, rows in read_sheets(file).items():
-        lines = iter([(f"{file}: row {number}", cells, cells) for number, cells in enumerate(rows, 1)])
-        header = next((cells for _, cells, _ in itertools.islice(lines, HEADER_WITHIN) if likeness(cells)), None)
+        lines = iter([(f"{file}: row {number}", cells) for number, cells in enumerate(rows, 1)])
+        header = next((cells for _, cells in itertools.islice(lines, HEADER_WITHIN) if likeness(cells)), None)
         if header:
             tables[title] = header, lines
     if len(tables) > 1:

@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from cr3.data import dataset
+from cr3.data.data_sets import TEST
 from cr3.data.dataset import read_data
 from cr3.data.records import Record, read_records
-from cr3.data.rows import Reading
 from cr3.data.tables import read_parquet, read_table
 from cr3.errors import UserError
 from cr3.evaluation.cells import is_true, option_key, text_cell, whole_number
@@ -204,7 +204,7 @@ def tallyqa(file: Path) -> list[Item]:
 def own_questions(path: Path, has_reward: bool = False) -> list[Item]:
     """The headline is the accuracy over all questions, and each task has its own."""
     path = dataset.data_file(path)
-    rows, _ = read_data(path, Reading(not has_reward, has_reward, splits=("test", "validation", "val", "dev")))
+    rows, _ = read_data(path, TEST, has_reward)
     if os.environ.get("RANK", "0") == "0":
         print(dataset.describe(path, rows))
     ids_differ = len({row.id for row in rows}) == len(rows)

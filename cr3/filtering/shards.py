@@ -15,11 +15,12 @@ from typing import Any
 import huggingface_hub
 import tenacity
 
-from cr3.data.datasets_library import HUB_NAME
-from cr3.data.files import read_entries
-from cr3.data.rows import parse_row
+from cr3.data import rows
+from cr3.data.data_sets import HUB_NAME
+from cr3.data.dataset import parse_rows
+from cr3.data.files import read_files
 from cr3.errors import UserError, first_line
-from tasks import Triplet
+from tasks import Row, Triplet
 
 MEMBERS = ("image", "neg_image", "caption", "neg_caption")
 # A key, a member and perhaps an extension: "0/123.neg_image.jpg" has the key "0/123" and the member "neg_image".
@@ -66,11 +67,9 @@ def find_shards(source: str, images: Path | None = None, keep_downloads: bool = 
     return shards
 
 
-def entry(record: Any, folder: Path, source: str) -> TripletOrError:
-    try:
-        row = parse_row(record, folder, source)
-    except (ValueError, OSError) as error:
-        return f"{source}: {error}"
+def entry(source: str, row: Row | ValueError) -> TripletOrError:
+    if isinstance(row, ValueError):
+        return f"{source}: {row}"
     if not isinstance(row, Triplet):
         return f"{source}: a question, not a triplet"
     if any(isinstance(image, bytes) for image in row.images):
@@ -100,8 +99,8 @@ def version_of(files: Sequence[Any], text: object = "") -> str:
 
 def list_shards(file: Path, images: Path | None) -> list[Shard]:
     """A data file of triplets. A bad row is counted and skipped, but a file with no good one is refused."""
-    folder = images or file.absolute().parent
-    entries = [entry(record, folder, source) for source, record in read_entries(file)]
+    source = read_files(file)._replace(folder=images or file.absolute().parent)
+    entries = [entry(place, row) for (place, _), row in zip(source.records, parse_rows(source), strict=True)]
     if entries and not any(isinstance(each, Triplet) for each in entries):
         raise UserError(f"{file} holds no triplets. {entries[0]}")
     count = math.ceil(len(entries) / ROWS_PER_SHARD)
@@ -201,9 +200,9 @@ def members_entry(shard: str, key: str, sample: dict[str, Path]) -> TripletOrErr
     try:
         for member, file in sample.items():
             record[member] = file.read_text(encoding="utf-8-sig") if "caption" in member else str(file.absolute())
-    except (UnicodeDecodeError, OSError) as error:
+        return rows.triplet(record, Path(), source, record)
+    except (ValueError, OSError) as error:
         return f"{source}: {error}"
-    return entry(record, Path(), source)
 
 
 # The hub

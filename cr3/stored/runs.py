@@ -35,14 +35,14 @@ def upgraded(config: dict[str, Any]) -> dict[str, Any]:
     release = config.get("begun_with", "0.1")
     unrecorded = {
         "release": release,
-        "seeded_split": release == "0.1",
+        "rows_from": "0.1" if config.get("seeded_split", release == "0.1") else "0.2",  # whose reading and split
         "dithered": release != "0.1" and config.get("dtype") == "bf16" and not config.get("lora_rank"),
         "think": config.get("method") != "sft",
         "thought": "as the template",
         "keep_best": False,
         "model_digests": None,
     }
-    return unrecorded | {name: config[name] for name in config if name not in ("compile", "begun_with")}
+    return unrecorded | {name: config[name] for name in config if name not in ("compile", "begun_with", "seeded_split")}
 
 
 def overall_accuracy(validation: dict[str, Any]) -> float:

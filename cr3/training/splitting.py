@@ -11,9 +11,14 @@ Digests = Mapping[ImageFile, str]
 
 
 def split(rows: Sequence[Row], digests: Digests, val_size: int) -> tuple[list[Row], list[Row]]:
-    """Training and validation rows that share no image and no question. Only what the rows hold decides."""
+    """Training and validation rows that share no image and no question."""
+    return held_out(clusters_of(rows, digests), val_size)
+
+
+def clusters_of(rows: Sequence[Row], digests: Digests) -> list[list[Row]]:
+    """In an order that only what the rows hold decides."""
     ordered = sorted(rows, key=lambda row: (identity(row, digests), task_of(row) or ""))
-    return held_out(linked(ordered, lambda row: marks(row, digests)), val_size)
+    return linked(ordered, lambda row: marks(row, digests))
 
 
 def identity(row: Row, digests: Digests) -> str:
@@ -31,24 +36,17 @@ def marks(row: Row, digests: Digests) -> list[str]:
     return [digests[image] for image in row.images] or [identity(row, digests)]
 
 
-def apart_from(rows: Sequence[Row], val_rows: Sequence[Row], digests: Digests) -> tuple[list[Row], str]:
-    """The rows that can be trained on beside --val-data, and a line to say what became of the others."""
-    held_marks = {mark for row in val_rows for mark in marks(row, digests)}
-    held_rows = {identity(row, digests) for row in val_rows}
-    unrelated = [row for row in rows if held_marks.isdisjoint(marks(row, digests))]
-    others = [row for row in rows if identity(row, digests) not in held_rows]
-    if unrelated:
-        count = len(rows) - len(unrelated)
-        return unrelated, f"{count} rows are left out of training: they are in --val-data, or share an image" * bool(
-            count
-        )
-    if others:
-        return others, "warning: every training row shares an image with --val-data, so only equal rows are left out"
-    return list(rows), "warning: every training row is in --val-data too, so validation shows only what is memorised"
+def apart_from(rows: Sequence[Row], val_rows: Sequence[Row], digests: Digests) -> list[Row]:
+    """The rows that can be trained on beside --val-data."""
+    held = {mark for row in val_rows for mark in marks(row, digests)}
+    return [row for row in rows if held.isdisjoint(marks(row, digests))]
 
 
-def held_out(clusters: Sequence[list[Row]], val_size: int) -> tuple[list[Row], list[Row]]:
-    """The first clusters that fit are for validation. A set of under twice val_size gives up a fifth instead."""
+def held_out(clusters: Sequence[list[Row]], val_size: int, excess: float = 2) -> tuple[list[Row], list[Row]]:
+    """The first clusters that fit are for validation. A set of under twice val_size gives up a fifth instead.
+
+    To give every task some validation, `excess` times as many rows may be held out.
+    """
     rows = [row for cluster in clusters for row in cluster]
     wanted = val_size if 2 * val_size <= len(rows) else max(1, len(rows) // 5)
     left = Counter(map(task_of, rows))
@@ -57,7 +55,8 @@ def held_out(clusters: Sequence[list[Row]], val_size: int) -> tuple[list[Row], l
 
     def opens_a_task(counts: Counter[str | None]) -> bool:
         is_minority = 2 * counts.total() <= len(rows)
-        return wanted > 0 and is_minority and any(held[task] == 0 for task in counts)
+        has_room = wanted > 0 and held.total() + counts.total() <= excess * wanted
+        return has_room and is_minority and any(held[task] == 0 for task in counts)
 
     def fits(counts: Counter[str | None]) -> bool:
         return held.total() + counts.total() <= wanted

@@ -106,22 +106,21 @@ def test_all_problems_are_listed_by_file_and_line(records, tmp_path):
         "1000x4 is past": {"image": "thin.png"},
         "huge.png cannot be used .*pixels": {"image": "huge.png"},
         "missing caption": {"caption": None},
-        '"caption" is empty': {"caption": " "},
+        "missing neg_caption": {"neg_caption": " "},
         "captions are equal": {"caption": "A  cat", "neg_caption": "a cat"},
         "images are equal": {"neg_image": records[0]["image"]},
         "shorten it to 50,000": {"caption": "x" * 10**6},
     }
     question = {"images": [], "prompt": "?", "answer": "A"}
-    rows = [records[0] | change for change in cases.values()] + [records[1], question, question | {"answer": ""}]
+    rows = [records[0] | change for change in cases.values()] + [records[1], question]
     (tmp_path / "bad.jsonl").write_text(jsonl(rows) + '\n{"image": \n3\n')
-    with pytest.raises(ValueError, match="13 problem") as error:
+    with pytest.raises(ValueError, match="12 problem") as error:
         read_data(tmp_path / "bad.jsonl")
     for line, message in [
         *enumerate(cases, 1),
-        (11, "are mixed"),
-        (12, '"answer" is empty'),
-        (13, "not valid JSON"),
-        (14, "JSON object"),
+        (11, "in a file of triplets"),
+        (12, "not valid JSON"),
+        (13, "JSON object"),
     ]:
         assert re.search(f"bad.jsonl:{line}: .*{message}", str(error.value))
     (tmp_path / "empty.jsonl").write_text("\n")
@@ -138,6 +137,16 @@ def test_a_split_loses_no_row_and_shares_no_image(seed):
     train, val = splitting.split(rows, digests, rng.choice([3, 1000]))
     assert train and sorted(train + val, key=lambda row: int(row.id)) == rows and (val or count < 60)
     assert not {digests[i] for row in train for i in row.images} & {digests[i] for row in val for i in row.images}
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_neither_a_shared_image_nor_many_tasks_hold_out_over_twice_val_size(seed):
+    rng = random.Random(seed)
+    names = range(rng.choice([1, 5, 40]))
+    images = [b"poster"] * rng.randrange(25, 49) + [b"%d" % n for n in range(55)]
+    rows = [tasks.Question("", str(rng.choice(names)), (image, f"{n}?"), "") for n, image in enumerate(images)]
+    train, val = splitting.split(rows, {image: f"{seed}{image}" for image in images}, 10)
+    assert 10 <= len(val) <= 20 and {row.task for row in val} <= {row.task for row in train}
 
 
 def test_copies_of_an_image_are_found_by_content(records, tmp_path):

@@ -137,8 +137,26 @@ def test_markers_system_and_answers(folder):
     assert (row.parts, row.answers, row.system) == ((first, "Where?"), ("[0, 0, 4, 4.5]",), "Be brief.")
 
     row = one(folder, images=[], prompt="What is SVG's <image>?", answer="a tag", Task="mine", system=[1])
-    assert (row.parts, row.task, row.system) == (("What is SVG's <image>?",), "default", "")
-    assert "markers stay text" in dataset.describe(folder, [row])
+    assert (row.parts, row.task, row.system) == (("What is SVG's <image>?",), "mine", "")
+    with pytest.raises(ValueError, match="places 2 image.*has 1"):
+        one(folder, images=["0.png"], prompt="<image> or <image>?", answer="a")
+
+
+def test_a_columns_role_holds_for_the_whole_file(folder):
+    worked = {"question": "?", "answer": "6", "solution": "Three twos."}
+    for blank in ({"answer": None}, {"answer": ""}):
+        with pytest.raises(ValueError, match='a.jsonl:2: "answer" is empty'):
+            read_data(write_lines(folder / "a.jsonl", [worked, worked | blank]))
+    joined = [worked, {"Problem": "2?", "ground_truth": 2}, {"messages": [user("3?"), {"from": "gpt", "value": "3"}]}]
+    joined.append({"query": "4?", "response": "4"})
+    found = reading(write_lines(folder / "a.jsonl", joined))
+    assert found == [(["?"], ("6",), ""), (["2?"], ("2",), ""), (["3?"], ("3",), ""), (["4?"], ("4",), "")]
+
+
+def test_letter_case_makes_no_new_task(folder):
+    names = ["counting", "Counting", "Counting ", "OCR", "COUNTING"]
+    rows, _ = read_data(write_lines(folder / "a.jsonl", [ROW | {"task": name} for name in names]))
+    assert [row.task for row in rows] == ["Counting", "Counting", "Counting", "OCR", "Counting"]
 
 
 def test_the_fingerprint_covers_all_that_is_asked(folder):
@@ -207,13 +225,12 @@ def test_anything_else_gets_one_true_sentence(folder, name, content, message):
     assert str(error.value).count("\n") <= 1 and ("not valid" in str(error.value)) == ("not valid" in message)
 
 
-@pytest.mark.parametrize("depth", [101, 200_000])
-@pytest.mark.parametrize("shape", ["NEST", '{"7": {"pos cap": NEST}}', '{"a": 1}\n{"a": NEST}'])
-def test_deep_json_is_refused_at_its_limit(folder, depth, shape):
-    (folder / "deep.json").write_text(shape.replace("NEST", "[" * depth + "]" * depth))
-    with pytest.raises(ValueError, match="more than 100 levels"):
+@pytest.mark.parametrize("shape", ["NEST", '{"7": {"pos cap": NEST}}', '{"a": NEST}\n{"a": 1}'])
+def test_deep_json_is_refused(folder, shape):
+    (folder / "deep.json").write_text(shape.replace("NEST", "[" * 200_000 + "]" * 200_000))
+    with pytest.raises(ValueError, match="deep.json:1: JSON that is nested too deeply"):
         read_data(folder / "deep.json")
-    with pytest.raises(ValueError, match="holds no triplets" if "\n" in shape else "more than 100 levels"):
+    with pytest.raises(ValueError, match="nested too deeply"):
         shards.find_shards(str(folder / "deep.json"))
     assert one(folder, **ROW, mine=json.loads("[" * 99 + "]" * 99)).answer == "1"
 

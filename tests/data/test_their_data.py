@@ -11,9 +11,9 @@ from test_layouts import folder, save, user  # noqa: F401
 
 import tasks
 import train
+from cr3.data.data_sets import TEST, TRAIN, VALIDATION
 from cr3.data.dataset import read_data
 from cr3.data.images import digest_image, load_image
-from cr3.data.rows import Reading
 from cr3.evaluation import benchmarks, scoring
 from cr3.model.prompts import Processor
 from cr3.reading.values import in_tags
@@ -28,8 +28,8 @@ def in_folder(folder, monkeypatch):  # noqa: F811
     monkeypatch.chdir(folder)
 
 
-def rows_of(name, *records):
-    return read_data(save(Path(name), list(records)))[0]
+def rows_of(name, *records, **flags):
+    return read_data(save(Path(name), list(records)), **flags)[0]
 
 
 def shown(question):
@@ -101,9 +101,12 @@ def test_options_are_shown_and_right_by_letter_or_by_text(name, options, keys):
 
 
 def test_options_that_the_prompt_has_stand_once_and_numbers_follow_the_whole_file():
-    for prompt in ("Is it red or blue?", "Which? (A) red (B) blue"):
+    for prompt, added in {"Is it red or blue?": "\nA. red\nB. blue", "Which? (A) red (B) blue": ""}.items():
         [row] = rows_of("a.jsonl", {"question": prompt, "choices": ["red", "blue"], "answer": "red"})
-        assert (row.text, row.choices) == (prompt, ("red", "blue"))
+        assert (row.text, row.choices, row.options) == (prompt + added, ("red", "blue"), {"A": "red", "B": "blue"})
+    for prompt in ("Which? (A) red (B) blue", "Which?\nA. red\nB. blue\nGive a letter."):
+        [row] = rows_of("a.jsonl", {"question": prompt, "answer": "B"})
+        assert (row.text, row.choices, row.options) == (prompt, ("A", "B"), {"A": "red", "B": "blue"})
     counted = [{"question": "?", "choices": ["1", "5"], "answer": 1}, {"question": "?", "choices": [4, 2], "answer": 0}]
     assert [row.answers[:2] for row in rows_of("a.jsonl", *counted)] == [("B", "5"), ("A", "4")]
 
@@ -114,12 +117,103 @@ def test_a_blank_option_keeps_its_letter_and_a_list_of_numbers_is_options():
         assert (row.text, row.answers[:2]) == ("?\nB. 3\nD. 4", ("D", "4"))
 
 
-def test_only_a_reply_that_ends_in_the_right_answer_is_taught():
-    replies = [{"answer": "red", "response": f"<think>Hm.</think><answer>{said}</answer>"} for said in ("Red", "blue")]
-    rows = rows_of(
-        "a.jsonl", *({"question": "?"} | each for each in [*replies, {"response": "<think>Hm.</think> Red"}])
-    )
-    assert [row.reply for row in rows] == [replies[0]["response"], "", replies[0]["response"]]
+LEGS = {"question": "How many legs?", "choices": ["2", "3", "4", "5"]}
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.csv", "a.parquet"])
+@pytest.mark.parametrize(
+    ("keys", "letters"),
+    [
+        ([2, 3, 3], None),  # texts, places from 0, or places from 1
+        ([2.0, 3.0], None),
+        ([2, 4], None),  # texts, or places from 1
+        ([0, 5], None),  # a place and a text
+        (["A", "3"], None),
+        ([2, 3, 5], "ABD"),
+        ([2.0, 5.0], "AD"),
+        ([0, 2, 3], "ACD"),
+        ([1, 2, 4], "ABD"),
+        (["C", "5", "2"], "CDA"),
+    ],
+)
+def test_a_numeric_key_is_read_only_if_the_file_settles_it(name, keys, letters):
+    records = [LEGS | {"answer": key} for key in keys]
+    if letters is None:
+        with pytest.raises(ValueError, match=f"(?s){name}.*does not show"):
+            rows_of(name, *records)
+        assert rows_of(name, *records, has_reward=True)[-1].answer == ""
+    else:
+        assert "".join(each for row in rows_of(name, *records) for each in row.answers if each in "ABCD") == letters
+
+
+def test_a_key_is_settled_by_other_rows_or_where_its_readings_agree():
+    colour = {"question": "?", "choices": ["red", "blue"], "answer": "blue"}
+    assert rows_of("a.jsonl", LEGS | {"answer": 2}, colour)[0].answers == ("2", "A")
+    assert rows_of("a.jsonl", {"question": "?", "choices": [1, 2], "answer": 2})[0].answers == ("2", "B")
+    swapped = {"question": "Which point?", "choices": ["B", "A", "P"], "answer": "A"}
+    with pytest.raises(ValueError, match="does not show"):
+        rows_of("a.jsonl", swapped)
+    assert [row.answers for row in rows_of("a.jsonl", swapped, swapped | {"answer": "P"})] == [("B",), ("C",)]
+
+
+@pytest.mark.parametrize(
+    ("separator", "keys", "answers"),
+    [
+        (";", ["2,5", "1,250", "3", "0,5 kg"], [("2.5", "2,5"), ("1.250",), ("3",), ("0.5 kg", "0,5 kg")]),
+        (";", ["1,250", "2.5"], [("1,250",), ("2.5",)]),
+        (",", ["1,250"], [("1,250",)]),
+        (";", ["2,5", "1,2,3"], [("2,5",), ("1,2,3",)]),
+        (",", ["2,5"], "write 2.5 or 2, 5"),
+        (";", ["2,5", "3.5"], "write 2.5 or 2, 5"),
+        (";", ["1,250"], "write 1.250 or 1250"),
+    ],
+)
+def test_a_comma_is_a_decimal_mark_only_if_the_file_settles_it(separator, keys, answers):
+    Path("a.csv").write_text(f"question{separator}answer\n" + "".join(f'?{separator}"{key}"\n' for key in keys))
+    if isinstance(answers, str):
+        with pytest.raises(ValueError, match=f"a.csv:2: .*{answers}"):
+            read_data(Path("a.csv"))
+    else:
+        assert [row.answers for row in read_data(Path("a.csv"))[0]] == answers
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.csv"])
+def test_a_hint_is_shown_once_and_nan_is_none(name):
+    row = {"question": "Which? Think of ice.", "A": "solid", "B": "gas", "C": "nan", "answer": "A"}
+    hints = ["It is hard.", "Hint: look.", "Think of ice.", "nan", "NaN", "", None, float("nan")]
+    texts = [each.text for each in rows_of(name, *(row | {"Hint": hint} for hint in hints))]
+    shown = ["\nHint: It is hard.", "\nHint: look.", *[""] * 6]
+    assert texts == [f"Which? Think of ice.{hint}\nA. solid\nB. gas" for hint in shown]
+    assert rows_of(name, {"question": "?", "choices": ["x", "nan", "y"], "answer": "C"})[0].text == "?\nA. x\nC. y"
+
+
+TAGGED = "<think>Hm.</think><answer>Red</answer>"
+
+
+@pytest.mark.parametrize(
+    ("record", "taught"),
+    [
+        ({"answer": "red", "response": TAGGED}, TAGGED),
+        ({"answer": "red", "solution": "It glows.", "response": TAGGED}, TAGGED),
+        ({"response": "<think>Hm.</think> Red"}, TAGGED),
+        ({"answer": "red", "solution": "It glows."}, "<think>It glows.</think><answer>red</answer>"),
+        ({"answer": "red", "Response": "<think>它在发光</think>"}, "<think>它在发光</think><answer>red</answer>"),
+        ({"answer": 6, "prompt": [user("?"), reply("2+2+2=6")]}, "<think>2+2+2=6</think><answer>6</answer>"),
+        ({"answer": "red", "solution": "Red."}, ""),
+        ({"answer": "A", "choices": ["red", "blue"], "output": "red"}, ""),
+        ({"solution": "<answer>red</answer>"}, ""),
+        ({"answer": "blue", "response": TAGGED}, None),
+        ({"answer": "blue", "response": "red"}, None),
+    ],
+)
+def test_sft_teaches_a_written_reply_or_refuses_its_column(record, taught):
+    record = {"prompt": "?"} | record
+    if taught is None:
+        with pytest.raises(ValueError, match='"response" does not end in the answer'):
+            rows_of("a.jsonl", record, is_sft=True)
+        assert rows_of("a.jsonl", record)[0].answer == "blue"
+    else:
+        assert rows_of("a.jsonl", record, is_sft=True)[0].reply == taught
 
 
 def test_an_image_folders_csv_stays_text_and_bare_base64_is_an_image():
@@ -141,7 +235,7 @@ ROW = {"question": "?", "answer": "x"}
         ([ROW | {"image": "0.png", "reference_image": "1.png"}], '"reference_image" seems to hold a further image'),
         ([ROW | {"image": "0.png", "video": "a.mp4"}], '"video" holds a video'),
         ([ROW | {"image": "0.png"}, ROW | {"image": ""}], "a.jsonl:2: its image is blank"),
-        ([ROW | {"question": "In <image 1>?"}], "numbered <image>"),
+        ([ROW | {"question": "In <image 1>?"}], "no image of that number"),
         ([ROW | {"media": [{"path": "0.png"}]}], '"media" seems to hold an image'),
         ([ROW | {"image": "0.png", "question": "<img>1.png</img>"}], "name other images"),
         ([ROW | {"answer": "B", "alternatives": ["x", "y"]}], '"alternatives" may hold its options'),
@@ -187,14 +281,50 @@ def test_a_saved_data_set_and_an_image_folder(tmp_path, monkeypatch):
     datasets.DatasetDict(splits).save_to_disk("saved")
 
     def read(name, **options):
-        [row], digests = read_data(Path(name), Reading(**options))
+        [row], digests = read_data(Path(name), **options)
         return digests[row.images[0]], row.answer
 
     for name in ("saved", "pictures"):
         assert read(name) == (digest_image(Path("0.png")), "red")
-        assert read(f"{name}:test") == read(name, splits=("val", "test")) == (digest_image(Path("1.png")), "blue")
+        assert read(f"{name}:test") == read(name, split=TEST) == (digest_image(Path("1.png")), "blue")
         with pytest.raises(ValueError, match="has the splits train, test"):
             read(f"{name}:dev")
+
+
+def save_split(kind, folder, split):  # noqa: F811
+    """A data set of one row, whose answer is its split. The split "" is none."""
+    record = {"file_name": "a.png", "question": "?", "answer": split or "none"}
+    (folder / split).mkdir(parents=True, exist_ok=True)
+    noise(8, 8).save(folder / split / "a.png")
+    if kind == "saved":
+        part = datasets.Dataset.from_list([record | {"file_name": str(Path("0.png").absolute())}])
+        (datasets.DatasetDict({split: part}) if split else part).save_to_disk(folder)
+    elif kind == "top.csv":
+        save(folder / "metadata.csv", [record | {"file_name": Path(split, "a.png").as_posix()}])
+    else:
+        save(folder / split / kind, [record])
+
+
+@pytest.mark.parametrize("kind", ["saved", "metadata.csv", "metadata.jsonl", "top.csv"])
+def test_no_split_stands_in_for_another(kind, tmp_path, monkeypatch):
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
+    for number, has in enumerate(["", "train", "validation", "test"]):
+        save_split(kind, folder := tmp_path / str(number), has)  # noqa: F811
+        for wanted in (TRAIN, VALIDATION, TEST):
+            if has in ("", wanted[0]):
+                assert read_data(folder, wanted)[0][0].answer == (has or "none")
+                continue
+            with pytest.raises(ValueError, match=f'and no "{wanted[0]}".*:{has}'):
+                read_data(folder, wanted)
+            assert read_data(Path(f"{folder}:{has}"), wanted)[0][0].answer == has
+
+
+def test_one_table_for_several_splits_gives_only_the_wanted_one():
+    for split in ("train", "test"):
+        save_split("top.csv", Path("pictures"), split)
+    rows = [{"file_name": f"{split}/a.png", "question": "?", "answer": split} for split in ("train", "test")]
+    save(Path("pictures/metadata.csv"), rows)
+    assert [row.answer for row in read_data(Path("pictures"))[0]] == ["train"]
 
 
 def test_deep_grey_and_large_metadata_give_the_plain_picture():

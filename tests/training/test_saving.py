@@ -18,11 +18,11 @@ import train
 from commands import contents, run_evaluate, run_train
 from cr3 import launch, outputs
 from cr3.errors import UserError
-from cr3.filtering.encoders import encoder
 from cr3.model import checkpoint
 from cr3.model import export as exporting
 from cr3.training.learner import Learner
 from cr3.training.run import Run
+from filter_data import encoder
 from helpers import history, run_ranks
 
 
