@@ -11,7 +11,7 @@ import rewards
 import tasks
 from cr3.data.dataset import read_data
 from cr3.evaluation import benchmarks
-from cr3.evaluation.predictions import read_predictions
+from cr3.evaluation.saved import read_predictions
 from cr3.model.prompts import Processor
 from helpers import SMOLVLM, history, mmvp_triplets, run_ranks, train_with_random_reward
 from oracle import noise, stock_generate, stock_inputs, stock_model
