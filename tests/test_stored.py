@@ -24,7 +24,7 @@ from cr3.model.prompts import Processor
 from cr3.reading import values
 from helpers import ROOT, history, lines, policy_of, train_with_random_reward, write_lines
 
-HELD_OUT = {"9a59c30": "", "d50857c": "", "24e5c5b": "3 8 1"}  # lines of questions.jsonl, by 24e5c5b's split
+HELD_OUT = {"9a59c30": "6 3 4", "d50857c": "6 3 4", "24e5c5b": "3 8 1"}  # lines of questions.jsonl
 
 
 @pytest.fixture(params=["9a59c30", "d50857c", "24e5c5b"], autouse=True)
