@@ -14,7 +14,6 @@ from typing import Any
 
 import torch
 import transformers
-from forced_replies import forced_replies
 from PIL import Image
 
 import random_models
@@ -27,6 +26,7 @@ from cr3.training import prepare
 from cr3.training.batches import Sample
 from cr3.training.learner import Learner
 from cr3.training.settings import Settings
+from forced_replies import forced_replies
 from rollout import rollout
 from tasks import Question
 

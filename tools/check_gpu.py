@@ -31,8 +31,6 @@ import transformers
 
 ROOT = Path(__file__).resolve().parents[1]
 sys.path[:0] = [str(ROOT), str(ROOT / "tests")]
-from forced_replies import forced_replies
-
 import bench
 import parity
 import train
@@ -43,6 +41,7 @@ from cr3.model.prompts import Processor
 from cr3.training import prepare, resources
 from cr3.training.learner import Learner
 from cr3.training.settings import Settings
+from forced_replies import forced_replies
 from tasks import Question
 
 DISK_BYTES = 55_000_000_000  # the 3B in bf16, and one checkpoint of it

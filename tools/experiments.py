@@ -22,8 +22,8 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 import grid
 from cr3 import outputs
 from cr3.data import dataset
+from cr3.data.data_sets import TRAIN, VALIDATION
 from cr3.data.records import read_json
-from cr3.data.rows import Reading
 from cr3.errors import UserError, reported
 from cr3.evaluation import benchmarks
 from cr3.evaluation.benchmarks import kind
@@ -167,9 +167,11 @@ def check_commands(trials: Sequence[grid.Trial]) -> None:
                 continue
             settings = settings_of(trial)
             has_reward = bool(settings.own_reward)
-            files |= {(name, has_reward) for name in (settings.data, settings.val_data) if name}
-    for name, has_reward in files:
-        dataset.read_data(dataset.data_file(Path(name)), Reading(not has_reward, has_reward))
+            files.add((settings.data, TRAIN, has_reward, settings.method == "sft"))
+            files.add((settings.val_data, VALIDATION, has_reward, False))
+    for name, split, has_reward, is_sft in files:
+        if name:
+            dataset.read_data(dataset.data_file(Path(name)), split, has_reward, is_sft)
 
 
 def disk_line(trials: Sequence[grid.Trial]) -> str:

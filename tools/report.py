@@ -30,7 +30,7 @@ from cr3.errors import UserError, reported
 from cr3.evaluation.saved import ASKED, PROTOCOL
 from cr3.outputs import user_path
 from cr3.report import comparison
-from cr3.report.comparison import is_figure, mean_and_spread
+from cr3.report.comparison import differing_keys, is_figure, mean_and_spread, recipe
 from cr3.stored.runs import is_run, overall_accuracy
 
 COLOURS = "#1f77b4 #ff7f0e #2ca02c #d62728 #9467bd #8c564b #e377c2 #7f7f7f #bcbd22 #17becf".split()
@@ -142,7 +142,7 @@ def by_experiment(runs: Sequence[Run]) -> list[Experiment]:
 
 
 def recipe_of(run: Run) -> str:
-    return json.dumps(comparison.recipe(run.config), sort_keys=True)
+    return json.dumps(recipe(run.config), sort_keys=True)
 
 
 # What the template calls
@@ -260,7 +260,7 @@ def unique(lists: Iterable[Iterable[Any]]) -> list[Any]:
 def page(runs: Sequence[Run], evaluations: Mapping[str, Path]) -> str:
     loader = jinja2.PackageLoader("cr3.report", "")
     environment = jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True, lstrip_blocks=True)
-    for function in (before_and_after, chart, thumbnail, unique, product, comparison.recipe, json.dumps):
+    for function in (before_and_after, chart, thumbnail, unique, product, recipe, differing_keys, json.dumps):
         environment.globals[function.__name__] = function
     experiments = by_experiment(runs)
     return environment.get_template("page.html").render(

@@ -56,9 +56,12 @@ def recipe(config: Record) -> Record:
 
 def differences(configs: Sequence[Record]) -> list[str]:
     """The entries that keep these from being seeds of one experiment."""
-    recipes = [recipe(config) for config in configs]
-    names = dict.fromkeys(name for each in recipes for name in each)
-    return [name for name in names if any(each.get(name) != recipes[0].get(name) for each in recipes)]
+    return differing_keys([recipe(config) for config in configs])
+
+
+def differing_keys(records: Sequence[Record]) -> list[str]:
+    keys = dict.fromkeys(key for record in records for key in record)
+    return [key for key in keys if any(record.get(key) != records[0].get(key) for record in records)]
 
 
 def mean_and_spread(values: Sequence[float], form: str = ".1f") -> str:

@@ -1,6 +1,7 @@
 """tools/experiments.py. Training and asking are stood in for; the scoring is evaluate.py's own."""
 
 import json
+import shlex
 import subprocess
 from pathlib import Path
 from statistics import mean, stdev
@@ -12,6 +13,7 @@ import evaluate
 import experiments
 from cr3.evaluation import benchmarks
 from cr3.evaluation.saved import write_predictions
+from cr3.outputs import Folder
 from cr3.report import comparison
 
 RIGHT = {"base": 2, "cr3": 10, "cr3-seed-1": 14, "cr3-seed-2": 15, "sft": 8, "sft-seed-1": 9, "sft-seed-2": 14}  # of 20
@@ -86,6 +88,21 @@ def test_a_paired_gap_reads_replies_as_the_scores_did(grid, tmp_path):
     folder = tmp_path / "grid/cr3/eval"
     evaluate.main([f"--score=vsr={folder}/vsr.tsv", f"--out={folder}"])
     assert comparison.intervals("vsr", tmp_path / "grid/sft/eval", folder)[1] == ""
+
+
+@pytest.mark.parametrize("flags", ["", "--evaluate-flags=--bare-word"])
+def test_a_table_refuses_to_mix_readers_and_its_mend_works(grid, tmp_path, flags):
+    grid(flags)
+    table = (tmp_path / "grid/results.md").read_text()
+    folder = Folder(tmp_path / "grid/sft/eval", "evaluate")
+    results = json.loads((folder.path / "results.json").read_text())
+    del results["vsr"]["reader"]  # as earlier releases wrote it
+    folder.write("results.json", json.dumps(results))
+    with pytest.raises(SystemExit, match="earlier reader") as refusal:
+        grid(flags)
+    [mend] = str(refusal.value).splitlines()[1:]
+    evaluate.main(shlex.split(mend)[2:])
+    assert grid(flags) == [] and (tmp_path / "grid/results.md").read_text() == table
 
 
 def test_a_paired_gap_takes_the_stored_verdicts(grid, tmp_path):

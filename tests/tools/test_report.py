@@ -269,6 +269,7 @@ def test_evaluations_show_what_was_set_apart_from_what_was_scored(tmp_path):
     before = write_evaluation(tmp_path / "before", 1, max_pixels=3136, cut_off=12.5)
     _, texts = make_page(before, write_evaluation(tmp_path / "after", 3, max_pixels=784))
     assert texts[texts.index("less before, paired") + 1].startswith("+50.0 (")
+    assert "set differently in max_pixels:" in "".join(texts)
     scored, settings = texts.index("What was scored"), texts.index("What was set")
     assert scored < texts.index("cut_off") < settings < texts.index("max_pixels")
 
