@@ -148,7 +148,7 @@ def test_a_users_file_is_refused_before_any_work(grid, tmp_path, name, content):
 def test_broken_json_is_named(grid, tmp_path, name):
     grid()
     (tmp_path / "grid" / name).write_text("{\n" + '"a": {' * 5000)
-    with pytest.raises(SystemExit, match=f"{name}:2: JSON nested"):
+    with pytest.raises(SystemExit, match=f"{name}:1: JSON that is nested too deeply"):
         grid()
 
 

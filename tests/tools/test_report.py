@@ -130,11 +130,15 @@ def test_a_broken_line_is_named(tmp_path, name, line, cause):
     assert not (folder / "report.html").exists()
 
 
-@pytest.mark.parametrize("value", ["[" * 5000, "[" * 500 + "]" * 500, "oops"], ids=range(3))
-def test_a_broken_config_is_named_with_its_line(tmp_path, value):
+@pytest.mark.parametrize(
+    ("value", "cause"),
+    [("[" * 5000, ":1: .*nested too deeply"), ("[" * 500 + "]" * 500, ': "steps"'), ("oops", ":3: not valid JSON")],
+    ids=range(3),
+)
+def test_a_broken_config_is_named_with_its_cause(tmp_path, value, cause):
     folder = write_run(tmp_path / "run")
     (folder / "config.json").write_text(f'{{\n"model": "m",\n"steps": {value}\n}}')
-    with pytest.raises(SystemExit, match="config.json:3: "):
+    with pytest.raises(SystemExit, match=f"config.json{cause}"):
         report.main([str(folder)])
 
 
