@@ -1,5 +1,6 @@
 """Finding a benchmark's files in a download, and turning their rows into items."""
 
+import re
 import zipfile
 import zlib
 from collections.abc import Callable, Iterable, Sequence
@@ -9,12 +10,17 @@ from typing import Any
 
 from cr3.data.records import read_json
 from cr3.errors import UserError
+from cr3.evaluation.cells import tidy
 from cr3.evaluation.items import Item
 
 LEVELS = 4  # a search covers a folder and three more levels, down or up
 PROBLEMS_SHOWN = 20
 SUGARCREPE_COLUMNS = ("filename", "caption", "negative_caption")
 SUGARCREPE_NAMES = ("add_", "replace_", "swap_")  # how a category's file starts
+WITH_A_COMMA = re.compile(r"\W{0,2}\d+(?:[ .]\d{3})*,\d+[^\d,]*")  # "2,5 cm" and "1,250"
+THOUSANDS = re.compile(r"\W{0,2}[1-9]\d{0,2},\d{3}\D*")
+# A negative number as accountants write it, or an error: "(2.5)", "25-", "#REF!".
+SPREADSHEETS_OWN = re.compile(r"\([$€£]?\d+(?:,\d{3})*(?:\.\d+)?\)|\d[\d., ]*-|#(?:[A-Z/0]+[!?]|N/A)")
 
 
 class Missing(UserError):
@@ -119,3 +125,22 @@ def check_once(rows: Iterable[tuple[str, Any]], name: str, *others: str) -> None
                 problems.append(f"{source}: {name} {row[name]} is repeated from {first_seen[values]}; keep one row")
             first_seen.setdefault(values, source)
     refuse(problems, "are duplicates")
+
+
+def with_decimal_keys(items: Sequence[Item]) -> list[Item]:
+    """An open question's key 2,5 is 2.5, unless the file has decimal points too, or a key such as 1,250."""
+    keys = [(item.question.source, tidy(key)) for item in items if item.rule == "open" for key in item.golds]
+    odd = [f"{source}: the answer is {key!r}" for source, key in keys if SPREADSHEETS_OWN.fullmatch(key)]
+    refuse(odd, "have a key as a spreadsheet shows it; write a plain number, such as 2.5 or -2.5")
+    commas = [(source, key) for source, key in keys if WITH_A_COMMA.fullmatch(key)]
+    if all(THOUSANDS.fullmatch(key) for _, key in commas):
+        return list(items)
+    if any(re.search(r"\d\.\d", key) or THOUSANDS.fullmatch(key) for _, key in keys):
+        problems = [f"{source}: the comma of the answer {key!r} may be a decimal one, or not" for source, key in commas]
+        refuse(problems, "are ambiguous; write 2.5 for a decimal, 1250 for thousands, and 2, 5 for two numbers")
+
+    def with_points(item: Item) -> Item:
+        points = [tidy(key).replace(",", ".") for key in item.golds if WITH_A_COMMA.fullmatch(tidy(key))]
+        return replace(item, golds=[*points, *item.golds]) if item.rule == "open" else item
+
+    return list(map(with_points, items))

@@ -24,7 +24,7 @@ from cr3.errors import UserError
 from cr3.evaluation import vlmevalkit
 from cr3.evaluation.benchmarks import check_complete, kind
 from cr3.evaluation.cells import gold_answers, index_cell, option_key, text_cell, whole_number
-from cr3.evaluation.files import convert
+from cr3.evaluation.files import SPREADSHEETS_OWN, THOUSANDS, WITH_A_COMMA, convert, with_decimal_keys
 from cr3.evaluation.items import RULES, Item, judge
 from cr3.evaluation.scoring import TABLE_3
 from cr3.model import sources
@@ -178,7 +178,7 @@ def write_predictions(
 def read_predictions(name: str, file: Path, limit: int | None = None) -> tuple[list[Item], list[str]]:
     """Items and replies: all, or the first `limit` and the rest of their groups."""
     items, rows = read_rows(name, file)
-    items = vlmevalkit.with_decimal_keys(items)
+    items = with_decimal_keys(items)
     check_complete(name, items)
     units = {item.unit for item in items[:limit]}
     kept = [index for index, item in enumerate(items) if item.unit in units]
@@ -204,7 +204,7 @@ def judge_again(out: Path, name: str, bare_word: bool) -> None:
         replies = [row["prediction"] for row in rows]
         log_probs = [json.loads(row["log probs"]) for row in rows if "log probs" in row]
         with folder.writing(f"{name}.tsv") as file:
-            write_predictions(file, vlmevalkit.with_decimal_keys(items), replies, bare_word, log_probs)
+            write_predictions(file, with_decimal_keys(items), replies, bare_word, log_probs)
 
 
 def read_rows(name: str, file: Path) -> tuple[list[Item], list[Record]]:
@@ -242,8 +242,8 @@ def our_item(name: str, row: Record) -> Item:
 def corrected_key(answer: str, options: Mapping[str, str]) -> str:
     if options:
         return option_key(answer, options)
-    if vlmevalkit.WITH_A_COMMA.fullmatch(answer) and not vlmevalkit.THOUSANDS.fullmatch(answer):
-        raise UserError(f"the answer {answer!r} is ambiguous: write 2.5 for a decimal, and 2, 5 for two numbers")
+    if SPREADSHEETS_OWN.fullmatch(answer) or (WITH_A_COMMA.fullmatch(answer) and not THOUSANDS.fullmatch(answer)):
+        raise UserError(f"the answer {answer!r} is ambiguous: write 2.5 or -2.5, or 2, 5 for two numbers")
     return answer
 
 

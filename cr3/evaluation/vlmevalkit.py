@@ -22,7 +22,7 @@ from cr3.evaluation.cells import (
     tidy,
     whole_number,
 )
-from cr3.evaluation.files import convert, image_finder, refuse
+from cr3.evaluation.files import convert, image_finder, with_decimal_keys
 from cr3.evaluation.items import Item
 from cr3.reading.text import only
 from cr3.reading.values import YES_NO
@@ -33,8 +33,6 @@ MME_PERCEPTION = "OCR artwork celebrity color count existence landmark position 
 MMMU_SPLITS = ("validation", "dev", "test")
 HALLUSION_INDEX = re.compile(r"([^_]+_[^_]+)_[^_]+_([^_]+)_([^_]+)_([^_]+)")  # VD_illusion_1_0_0_0
 ROTATION = 1_000_000  # how far apart the indices of an MMBench question's rotations are
-WITH_A_COMMA = re.compile(r"\W?[\d.]*\d,\d+[^\d,]*")  # "2,5 cm" and "1,250"
-THOUSANDS = re.compile(r"\W?[1-9]\d{0,2},\d{3}\D*")
 
 
 def vlmevalkit(name: str, file: Path) -> list[Item]:
@@ -83,23 +81,6 @@ def letter_of(row: Record, first: int | None) -> str | None:
     if first is None:
         return only(letter for letter, text in options.items() if index_cell(text) == str(number))
     return only(letter for letter in options if ord(letter) - ord("A") + first == number)
-
-
-def with_decimal_keys(items: Sequence[Item]) -> list[Item]:
-    """An open question's key 2,5 is 2.5, unless the file has decimal points too, or a key such as 1,250."""
-    keys = [(item.question.source, tidy(key)) for item in items if item.rule == "open" for key in item.golds]
-    commas = [(source, key) for source, key in keys if WITH_A_COMMA.fullmatch(key)]
-    if all(THOUSANDS.fullmatch(key) for _, key in commas):
-        return list(items)
-    if any(re.search(r"\d\.\d", key) or THOUSANDS.fullmatch(key) for _, key in keys):
-        problems = [f"{source}: the comma of the answer {key!r} may be a decimal one, or not" for source, key in commas]
-        refuse(problems, "are ambiguous; write 2.5 for a decimal, 1250 for thousands, and 2, 5 for two numbers")
-
-    def with_points(item: Item) -> Item:
-        points = [tidy(key).replace(",", ".") for key in item.golds if WITH_A_COMMA.fullmatch(tidy(key))]
-        return replace(item, golds=[*points, *item.golds]) if item.rule == "open" else item
-
-    return list(map(with_points, items))
 
 
 def vlmevalkit_item(name: str, row: Record, images: Sequence[ImageFile]) -> Item:

@@ -300,6 +300,12 @@ def test_a_decimal_comma_is_read_unless_the_file_leaves_it_open(tmp_path):
         assert scored() == 75
     for scored in scores(("1,250", "1250"), ("0.5", "1/2")):
         assert scored() == 100
+    for scored in scores(("1\xa0234,5", "1234.5")):
+        assert scored() == 100
+    for key in ("(2.5)", "25-", "#DIV/0!"):
+        for scored in scores((key, "-2.5")):
+            with pytest.raises(ValueError, match="rows.tsv:2: the answer is"):
+                scored()
     for other in ("0.5", "1,250"):
         for scored in scores(("2,5", "2.5"), (other, "1")):
             with pytest.raises(ValueError, match="rows.tsv:2: the comma of the answer '2,5'"):
