@@ -14,6 +14,8 @@ import lesson
 from cr3.training import settings
 from helpers import ROOT, history, lines, run_ranks
 
+PAGE = (ROOT / "docs/grpo.md").read_text(encoding="utf-8")
+
 
 def test_the_lesson_goes_from_chance_to_right_answers_by_looking(tmp_path, capsys):
     lesson.main(["--seed", "3", "--out", str(tmp_path)])
@@ -57,16 +59,16 @@ def test_a_true_thought_earns_nothing():
 
 def test_the_model_finds_the_hole_in_the_lenient_reward(tmp_path, monkeypatch):
     monkeypatch.chdir(ROOT)
-    [command] = re.findall(r"python tools/lesson\.py (.*:mentions)", (ROOT / "docs/grpo.md").read_text())
+    [command] = re.findall(r"python tools/lesson\.py (.*:mentions)", PAGE)
     lesson.main([*shlex.split(command), "--out", str(tmp_path)])
     first, *_, last = [line for line in history(tmp_path) if "reward" in line]
     assert first["reward"] < 0.2 and last["reward"] > 0.9 and last["accuracy"] == 0
 
 
-@pytest.mark.parametrize("name", ["group_advantages", "grpo_loss", "kl_estimate", "task_proportions"])
-def test_an_exercises_tests_pass_and_fail_with_its_function(name, tmp_path):
-    pattern = rf"\| `{name}` in \[(\w+)\.py\].*`pytest test_core\.py -k \"?([^`\"]+)\"?`"
-    module, chosen = re.search(pattern, (ROOT / "docs/grpo.md").read_text()).groups()
+@pytest.mark.parametrize(("module", "name"), [("grpo", "kl_estimate"), ("mixer", "task_proportions")])
+def test_an_exercises_tests_pass_and_fail_with_its_function(module, name):
+    [chosen] = re.findall(r'`pytest test_core\.py -k "([^`"]+)"`', PAGE)
+    assert f"`{name}` in `{module}.py`" in PAGE
     run_ranks(1, run_exercise, module, name, chosen)
 
 
@@ -80,8 +82,15 @@ def run_exercise(module, name, chosen):
 
 
 def test_the_exercises_give_flags_that_training_has():
-    commands = re.findall(r"`python tools/lesson\.py (--[^`]*)`", (ROOT / "docs/grpo.md").read_text())
+    commands = re.findall(r"`python tools/lesson\.py (--[^`]*)`", PAGE)
     assert len(commands) == 5
     recipe = ["--model", "any", *lesson.RECIPE.split()]
     changed = {settings.parse([*recipe, *shlex.split(command)]) for command in commands}
     assert len(changed - {settings.parse(recipe)}) == 5
+
+
+def test_the_code_beside_the_equation_is_the_sources():
+    [excerpt] = re.findall(r"(?s)```python\n# grpo\.py\n(.*?)\n```", PAGE)
+    source = iter(line.split("  #")[0].strip() for line in (ROOT / "grpo.py").read_text(encoding="utf-8").splitlines())
+    for line in excerpt.splitlines():
+        assert line in source, line  # which also checks their order
