@@ -125,7 +125,7 @@ def mmvp(file: Path) -> list[Item]:
         options = {"A": match[1], "B": match[2]}
         answer = option_key(row["correct answer"], options)
         text = (
-            f"{row['question'].strip()}\n"
+            f"{text_cell('question', row['question']).strip()}\n"
             f"A. {options['A']}\n"
             f"B. {options['B']}\n"
             "Output the final answer with the option's letter A or B."
