@@ -138,7 +138,7 @@ class Forced(Settings):
 
     @property
     def own_reward(self) -> Any:
-        def rewards(texts: Sequence[Sequence[str]], _: object) -> list[list[dict[str, float]]]:
+        def rewards(texts: Sequence[Sequence[str]], *_: object) -> list[list[dict[str, float]]]:
             rows = itertools.count()
             return [
                 [dict.fromkeys(("reward", "accuracy"), self.work.reward(next(rows))) for _ in each] for each in texts
