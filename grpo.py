@@ -70,7 +70,7 @@ def grpo_loss(
 
 
 def kl_estimate(logp: Tensor, ref_logp: Tensor, mask: Tensor) -> Tensor:
-    """KL(policy || reference) of Eq. 2, estimated from each sampled token by r - log r - 1, with r = π_ref / π.
+    """KL(policy || reference) of Eq. 2, estimated from each sampled token by e^d - d - 1, with d = log π_ref - log π.
 
     This is the k3 estimator: it is never negative, and its mean over the policy's tokens is the KL. All [N, T].
 
