@@ -77,8 +77,8 @@ def kl_estimate(logp: Tensor, ref_logp: Tensor, mask: Tensor) -> Tensor:
     >>> kl_estimate(torch.tensor([[0.25, 0.5]]).log(), torch.tensor([[0.5, 0.5]]).log(), torch.tensor([[True, True]]))
     tensor([[0.3069, 0.0000]])
     """
-    log_r = torch.where(mask, ref_logp - logp, 0.0)
-    return log_r.exp() - log_r - 1
+    d = torch.where(mask, ref_logp - logp, 0.0)
+    return d.exp() - d - 1
 
 
 def for_each_token(values: Tensor, mask: Tensor) -> Tensor:

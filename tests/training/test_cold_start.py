@@ -19,7 +19,7 @@ from helpers import flags, history, lines, run_ranks, write_lines
 from oracle import noise
 
 pytestmark = pytest.mark.usefixtures("folder")
-BY_HEART = "--method sft --lr 5e-3 --steps 60 --batch-size 1 --eval-every 99 --max-new-tokens 40 --val-data one.jsonl"
+BY_HEART = "--method sft --lr 5e-3 --steps 60 --batch-size 1 --eval-every 99 --max-new-tokens 40 --val-data twin.jsonl"
 
 
 def with_tokens(model, *tokens, template=""):
@@ -40,6 +40,10 @@ def test_a_cold_start_teaches_the_whole_reply_and_grpo_goes_on_from_it(tiny, tok
     written = "<think>A red one.</think><answer><|box_start|>8<|box_end|></answer>"
     chat = [{"role": "user", "content": "<image>Where?"}, {"role": "assistant", "content": written}]
     write_lines(Path("one.jsonl"), [{"messages": chat, "images": ["0.png"]}])
+    twin = noise(30, 30, 0)
+    twin.putpixel((0, 0), (0, 0, 0))  # so that it counts as held out
+    twin.save("twin.png")
+    write_lines(Path("twin.jsonl"), [{"messages": chat, "images": ["twin.png"]}])
     model = with_tokens(tiny("qwen"), "<|box_start|>", "<|box_end|>", *tokens)
     train.main(flags(model, "one.jsonl", "sft", BY_HEART))
     assert history(Path("sft"))[-1].items() >= {"val": {"default": 1}, "val_format": 1}.items()

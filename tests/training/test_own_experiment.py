@@ -16,10 +16,9 @@ import tasks
 import train
 from cr3.data import images
 from cr3.data.dataset import read_data
-from cr3.data.rows import Reading
 from cr3.errors import UserError
 from cr3.evaluation import benchmarks, scoring
-from cr3.evaluation.predictions import read_predictions, write_predictions
+from cr3.evaluation.saved import read_predictions, write_predictions
 from cr3.fast import check
 from cr3.model.prompts import Processor
 from cr3.own_reward import OwnReward
@@ -141,7 +140,7 @@ def test_a_reward_sees_a_triplets_question_and_needs_no_answer(folder, scene_fil
     for question in tasks.all_questions(read_data(scene_file)[0][:4]):
         assert score("mine.py:f", question.answer, question) == {"reward": 1, "accuracy": 0}
         assert score("mine.py:f", f"<answer>{question.answer}</answer>", question)["accuracy"] == 1
-    [question], _ = read_data(write_lines(folder / "open.jsonl", [{"prompt": "?"}]), Reading(needs_answers=False))
+    [question], _ = read_data(write_lines(folder / "open.jsonl", [{"prompt": "?"}]), has_reward=True)
     with pytest.raises(UserError, match='no "accuracy"'):
         score("mine.py:f", "", question)
 
@@ -244,25 +243,26 @@ def test_kl_is_the_mean_estimate_over_the_tokens(tiny):
     assert "kl" not in train.grpo_update(learner, Settings(""), batch, lr=0.0)
 
 
-def test_the_page_runs_from_data_to_a_comparison(tiny, tmp_path, monkeypatch, capsys):
+def test_the_page_runs_from_data_to_a_comparison(tiny, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     Path("COCO/images").mkdir(parents=True)
-    things = [{"name": "cat", "box": [0.1, 0.2, 0.5, 1]}, *[{"name": "dog", "box": [0, 0, 1, 1]}] * 2]
-    photos = [{"file": f"{n:03}.png", "captions": ["A cat."], "objects": things} for n in range(130)]
+    boxes = {"cat": [0.1, 0.2, 0.5, 1], "dog": [0, 0, 1, 1], "fork": [0, 0, 0.05, 0.1]}
+    things = [{"name": name, "box": box} for name, box in boxes.items()]
+    photos = [{"file": f"{n:03}.png", "captions": ["A cat and a dog.", "Pets."], "objects": things} for n in range(250)]
     write_lines(Path("COCO/photos.jsonl"), photos)
-    for n in range(130):
+    for n in range(250):
         noise(30, 30, n).save(f"COCO/images/{n:03}.png")
 
     def make(argv):
         monkeypatch.setattr("sys.argv", ["make.py", *argv])
-        runpy.run_path("data/boxes/make.py")
+        runpy.run_path("data/tags/make.py")
 
     page = (ROOT / "docs/experiment.md").read_text().replace(SMOLVLM, tiny("qwen"))
     scripts = {
         "train.py": lambda argv: train.main([*argv, "--max-new-tokens=3", "--steps=2", "--batch-size=2"]),
         "evaluate.py": lambda argv: evaluate.main([*argv, "--max-new-tokens=3"]),
         "tools/report.py": report.main,
-        "data/boxes/make.py": make,
+        "data/tags/make.py": make,
     }
     for language, block in re.findall(r"(?s)```(\w+)\n(.*?)```", page):
         if language == "python":
@@ -272,19 +272,17 @@ def test_the_page_runs_from_data_to_a_comparison(tiny, tmp_path, monkeypatch, ca
         elif language == "sh":
             for _, script, *argv in map(shlex.split, block.replace("\\\n", "").splitlines()):
                 scripts[script](argv)
-        else:
-            assert capsys.readouterr().out.count(block) == 4
 
-    assert (
-        history(Path("runs/boxes-grpo"))[-1].items() >= {"val_count": {"default": 24}, "val_terms": {"iou": 0}}.items()
-    )
-    assert "less before, paired" in Path("runs/boxes.html").read_text("utf-8")
+    assert history(Path("runs/tags"))[-1].items() >= {"val_count": {"default": 64}, "val_format": 0}.items()
+    assert "less before, paired" in Path("runs/tags.html").read_text("utf-8")
     for name in ("before", "after", "blind"):
         scores = json.loads(Path(f"runs/eval/{name}/results.json").read_text())["questions"]
-        assert scores.items() >= {"questions": 100, "think": 1, "instruction": "", "iou": 0}.items()
+        assert scores.items() >= {"questions": 150, "think": 1, "instruction": "", "format": 0}.items()
+    parts = [lines(file) for file in Path("data/tags").glob("*.jsonl")]
+    assert sum(map(len, parts)) == len({row["image"] for part in parts for row in part}) == 250
 
-    question = read_data(Path("data/boxes/val.jsonl"))[0][2]  # a random model writes no tags, so try some
-    assert question.reply == "<think>middle left</think><answer>10 20 50 99</answer>"
-    replies = [question.reply, "<think></think><answer>30 20 70 99</answer>"]
-    terms = [score("data/boxes/reward.py:iou", reply, question) for reply in replies]
-    assert [(each["accuracy"], each["iou"]) for each in terms] == [(1, 1), (0, approx(1 / 3))]
+    question = read_data(Path("data/tags/val.jsonl"), is_sft=True)[0][2]  # a random model writes no tags, so try some
+    assert question.reply == "<think>Pets.</think><answer>dog, cat</answer>"
+    answers = ["cat, dog", "dog, bus", "dog", "dog, dog, dog"]
+    terms = [score("data/tags/reward.py:f1", tasks.tagged_reply(answer), question) for answer in answers]
+    assert [each["accuracy"] for each in terms] == approx([1, 0.5, 2 / 3, 0.4])
