@@ -207,13 +207,6 @@ def cache_shape(bundles: int, width: int, longest_prompt: int, tokens: int) -> t
     return round_up(bundles, steps=2), width, round_up(entries, steps=4, least=SPACING)
 
 
-def most_entries(prompts: int, group_size: int, longest_prompt: int, tokens: int) -> int:
-    """B * S, if no completion stops early."""
-    width = min(WIDTH, round_up(group_size, steps=1))
-    count, _, entries = cache_shape(prompts * math.ceil(group_size / width), width, longest_prompt, tokens + ROOM)
-    return count * entries
-
-
 def round_up(number: int, steps: int, least: int = 1) -> int:
     """To one of few sizes: there are `steps` of them from one power of 2 to the next, at least `least` apart.
 
