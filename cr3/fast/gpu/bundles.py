@@ -9,7 +9,6 @@ that adds is copies of real lanes, whose results nobody reads.
 """
 
 import itertools
-import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import partial
