@@ -11,11 +11,12 @@ from cr3.data.records import Record
 
 QUESTIONS = {  # a role, and the columns that can play it. The first that the file fills does
     "prompt": "prompt problem question conversations messages query instruction",
-    "answer": "answer answers solution reward_model ground_truth completion correct_choice_idx",
+    "answer": "answer answers reward_model ground_truth solution completion correct_choice_idx",
     "images": "images image image_path",
     "choices": "choices options answer_choices answer_options multiple_choices mc_choices mc_options choice_list"
     " choices_list option_list options_list candidates candidate_answers",
-    "hint": "hint",
+    "hint": "hint hints",
+    "reasoning": "reasoning rationale explanation cot",
     "input": "input",
     "history": "history",
     "objects": "objects",
@@ -90,9 +91,11 @@ class Columns:
         roles["reply"] = [name for name in self.matching(REPLY) if name not in roles["answer"]]
         with_answers = [shape for shape in self.shapes if not shape.isdisjoint(roles["answer"])]
         self.beside_answers = set().union(*with_answers)  # so these never stand in for an answer that is blank
-        more = self.matching(MORE_IMAGES if roles["images"] else f"{MORE_IMAGES}|file_names?")
-        roles["more images"] = [name for name in more if seems_an_image(samples[name])]
-        roles["options"] = [] if roles["choices"] else self.option_columns()
+        files = self.first_of([*QUESTIONS["images"].split(), "file_names?"])[len(roles["images"]) :]
+        roles["more images"] = [name for name in self.matching(MORE_IMAGES) + files if seems_an_image(samples[name])]
+        each_one = [name for name in self.names if re.fullmatch(OPTION, normalised(name))]  # an empty one too
+        roles["options"] = in_order(each_one) if self.matching(OPTION) else []
+        roles["lettered options"] = self.lettered_columns()
         # These names are common, and play their role only in the layout that they come from.
         is_alpaca = "instruction" in map(normalised, roles["prompt"])
         roles["input"] = roles["input"] if is_alpaca else []
@@ -101,10 +104,8 @@ class Columns:
         if roles["objects"] and not any(has_placeholders(str(record)) for record in records):
             roles["objects"] = []
 
-    def option_columns(self) -> list[str]:
-        """A column for each option, such as option_1 or A. An empty one keeps its place."""
-        if self.matching(OPTION):
-            return in_order(name for name in self.names if re.fullmatch(OPTION, normalised(name)))
+    def lettered_columns(self) -> list[str]:
+        """A, B and so on, if they hold options."""
         letters = {name.strip(" ().").upper(): name for name in self.names}
         names = [letters[letter] for letter in itertools.takewhile(letters.__contains__, string.ascii_uppercase)]
         if len(self.samples.keys() & names) < 2:

@@ -3,22 +3,19 @@
 import itertools
 import json
 import re
-import string
 import zlib
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from cr3.data import cells, chats, pictures, rows
+from cr3.data import cells, chats, options, pictures, rows
 from cr3.data.chats import is_chat
-from cr3.data.columns import LAYOUTS, QUESTIONS, Columns, has_placeholders, in_order, normalised, quoted
+from cr3.data.columns import LAYOUTS, QUESTIONS, Columns, has_placeholders, normalised, quoted
 from cr3.data.records import Number, Record, with_numbers
 from cr3.errors import UserError
 from rewards import ANSWER, TAG, read_answer
 from tasks import Row, make_question
 
 PLACEHOLDER = re.compile(r"<(ref)-object>|<(bbox)>")  # ms-swift's
-NO_OPTIONS: dict[str, str] = {}
 
 
 def to_row(record: Record, columns: Columns, folder: Path, source: str, has_reward: bool, needs_answer: bool) -> Row:
@@ -50,12 +47,13 @@ def question_in(record: Record, columns: Columns, has_reward: bool, needs_answer
     fill_placeholders(row, columns.cell(record, "objects"))
     row["replies"] = list(map(with_answer_block, row["replies"]))
     read_answers(row, columns, has_reward, needs_answer)
+    row["reply"] = written_reply([*row["replies"], columns.cell(record, "reasoning")], row["answers"])
 
-    hint = columns.cell(record, "hint")
-    hint = "" if cells.is_none(hint) else cells.text(columns.name("hint"), hint)
-    if hint not in row["turns"][-1]:
-        row["turns"][-1] += f"\n{hint}" if hint.lower().startswith("hint") else f"\nHint: {hint}"
-    row["options"], lines = options_in(record, columns, row["turns"][-1])
+    hints = [each for each in cells.listed(columns.cell(record, "hint")) if not cells.is_none(each)]
+    for hint in (cells.text(columns.name("hint"), each) for each in hints):
+        if " " not in hint or hint not in row["turns"][-1]:  # MathVista's "query" has its hint
+            row["turns"][-1] += f"\n{hint}" if hint.lower().startswith("hint") else f"\nHint: {hint}"
+    row["options"], lines = options.options_in(record, columns, row["turns"][-1])
     row["turns"][-1] += lines
 
     pictures.gather(row, record, columns)
@@ -169,7 +167,7 @@ def with_answer_block(reply: Any) -> Any:
 
 
 def read_answers(row: Record, columns: Columns, has_reward: bool, needs_answer: bool) -> None:
-    """Gives the row its "answers", and the "reply" that has more to say. A user's reward may do without answers."""
+    """Gives the row its "answers". A user's reward may do without answers."""
     name = next((columns.name(role) for role in ("answer", "reply") if role in columns.roles), columns.name("prompt"))
     try:
         if not row["replies"] and "answer" not in columns.roles:
@@ -180,9 +178,14 @@ def read_answers(row: Record, columns: Columns, has_reward: bool, needs_answer: 
         if needs_answer:
             raise
         row["answers"] = []
-    texts = [each.strip() for each in row["replies"] if isinstance(each, str)]
-    longer = [text for text in texts if text not in row["answers"] and ANSWER.sub("", text).strip()]
-    row["reply"] = max(longer, key=lambda text: "<answer>" in text, default="")
+
+
+def written_reply(replies: list[Any], answers: list[str]) -> str:
+    """One that says more than the answer, and best one with an answer block. A list of texts is a reply's steps."""
+    texts = [reply for reply in replies[:1] if isinstance(reply, str)]  # a list in the first is of accepted answers
+    texts += ["\n".join(step for step in cells.listed(reply) if type(step) is str) for reply in replies[1:]]
+    longer = [text for text in texts if text.strip() not in answers and ANSWER.sub("", text).strip()]
+    return max(longer, key=lambda text: "<answer>" in text, default="")
 
 
 def answers_in(name: str, cell: Any, has_reward: bool) -> list[str]:
@@ -214,34 +217,3 @@ def bare_answer(name: str, cell: Any) -> str:
     if TAG.search(answer):
         raise UserError(f'"{name}" holds a <think> or <answer> tag but not one answer block; give the bare answer')
     return answer
-
-
-# Options
-
-
-def options_in(
-    record: Record, columns: Columns, prompt: str, is_none: Callable[[Any], bool] = cells.is_none
-) -> tuple[dict[str, str], str]:
-    """The text of each letter, and the lines that show them, unless the prompt has them."""
-    name = columns.name("choices" if "choices" in columns.roles else "options")
-    listed = [record.get(each) for each in columns.roles.get("options", ())]
-    found = listed or cells.structure(columns.cell(record, "choices"))
-    if isinstance(found, dict):  # by letter, or ARC's {"label", "text"}
-        found = found["text"] if isinstance(found.get("text"), list) else [found[key] for key in in_order(found)]
-    if not isinstance(found, list):  # written out already, or none
-        written = "" if is_none(found) else cells.text(name, found)
-        return NO_OPTIONS, "" if written in prompt else f"\n{written}"
-    if len(found) > 26:
-        raise UserError(f'"{name}" holds {len(found)} options, more than there are letters; put them in the prompt')
-
-    lettered = zip(string.ascii_uppercase, found, strict=False)
-    options = {letter: cells.text(name, cell) for letter, cell in lettered if not is_none(cell)}
-    if all(re.match(rf"(?i)\(?{letter}[.):] ", text) for letter, text in options.items()):
-        options = {letter: text.partition(" ")[2].lstrip(" ") for letter, text in options.items()}
-    if all(text in prompt and has_line(prompt, letter, text) for letter, text in options.items()):
-        return options, ""
-    return options, "".join(f"\n{letter}. {text}" for letter, text in options.items())
-
-
-def has_line(prompt: str, letter: str, text: str) -> bool:
-    return any(prompt.startswith(text, label.end()) for label in re.finditer(rf"\b{letter}[.):]\s*", prompt))

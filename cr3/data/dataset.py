@@ -4,13 +4,13 @@ import hashlib
 import json
 import os
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
 
 from cr3.data import convert, keys
-from cr3.data.columns import Columns, normalised
+from cr3.data.columns import Columns
 from cr3.data.data_sets import TRAIN, read_source
 from cr3.data.files import Source
 from cr3.data.image_digests import Known, digest_images
@@ -18,9 +18,9 @@ from cr3.errors import UserError
 from tasks import ImageFile, Question, Row, Triplet
 
 PROBLEMS_SHOWN = 100
-COVERED = "prompt images system task id image caption neg_image neg_caption shard".split()  # roles, by fingerprint()
 
 Digests = dict[ImageFile, str]
+OwnColumns = Callable[[Row], Collection[str]]
 AnyRow = TypeVar("AnyRow", bound=Row)
 
 
@@ -139,15 +139,12 @@ def describe(path: Path, rows: Sequence[Row]) -> str:
 
 
 def fingerprint(
-    rows: Sequence[Row], digests: Mapping[ImageFile, str], own_columns: bool = False, with_replies: bool = False
+    rows: Sequence[Row],
+    digests: Mapping[ImageFile, str],
+    own_columns: OwnColumns | None = None,
+    with_replies: bool = False,
 ) -> str:
-    """A hash of what the rows show and say. Moving or renaming files does not change it.
-
-    With `own_columns` it covers all else that a reward of the user's own can read.
-    """
-    columns = Columns([row.columns for row in rows] if own_columns else [])
-    covered = {name for role in COVERED for name in columns.roles.get(role, ())}
-    covered |= {name for name in columns.names if name not in columns.samples and normalised(name) in COVERED}
+    """A hash of what the rows show and say, and of their `own_columns`. Moving or renaming files does not change it."""
     content: list[list[Any]] = []
     for row in rows:
         shown = [digests[image] for image in row.images]
@@ -158,9 +155,15 @@ def fingerprint(
         if with_replies and isinstance(row, Question) and row.reply:
             content[-1].append(row.reply)
         if own_columns:
-            cells = sorted(row.columns.items())
-            content[-1].append([[name, cell] for name, cell in cells if name not in covered or cell is None])
+            content[-1].append([[name, row.columns[name]] for name in sorted(own_columns(row))])
     return hashlib.sha256(json.dumps(content, default=repr).encode()).hexdigest()[:16]
+
+
+def for_a_reward(rows: Sequence[Row]) -> OwnColumns:
+    """A reward of the user's own can read every column. Only ids and paths may change."""
+    roles = Columns([row.columns for row in rows]).roles
+    free = {name for role in ("id", "images", "more images", "image", "neg_image") for name in roles.get(role, ())}
+    return lambda row: row.columns.keys() - free
 
 
 def layout_and_other_answers(question: Question) -> list[Any]:

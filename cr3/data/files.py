@@ -18,7 +18,7 @@ OTHER_FORMATS = {
     "an image: give a JSONL file whose rows name the images": " ".join(cells.IMAGE_ENDINGS),
 }
 OPENS_JSON = re.compile(r"\s*(\{|\[\s*[{\[\]])")  # an object, or an array of objects or of arrays
-LIST_CELL = re.compile(r"""(?s)\[\s*(['"{].*['"}])?\s*\]""")  # ["a.png", "b.png"], but not the box [1, 2, 3, 4]
+LIST_CELL = re.compile(r"""(?s)\[\s*+(['"{].*['"}])?\s*+\]""")  # ["a.png", "b.png"], but not the box [1, 2, 3, 4]
 
 
 class Source(NamedTuple):

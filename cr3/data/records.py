@@ -12,7 +12,7 @@ from bs4 import UnicodeDammit
 from cr3.errors import UserError
 
 LINE = re.compile(r"[^\r\n]*(?:\r\n?|\n)|[^\r\n]+")  # str.splitlines() would also split inside a caption
-OPENS_A_DOCUMENT = re.compile(r"\s*(\[\s*\{|.*[\[{,][ \t]*[\r\n])")  # and not a line of JSONL
+OPENS_A_DOCUMENT = re.compile(r"\s*+(\[\s*\{|[^\r\n]*[\[{,][ \t]*[\r\n])")  # and not a line of JSONL
 
 Record = dict[str, Any]
 PlacedRecord = tuple[str, Any]  # where a record stands, and the record. A broken one is its UserError
@@ -31,6 +31,8 @@ def read_text(path: Path) -> str:
         data = path.read_bytes()
     except OSError as error:
         raise UserError(f"cannot read {path}: {error.strerror}. Give the path of a data file") from error
+    if not data:
+        return ""
     return UnicodeDammit(data, user_encodings=[json.detect_encoding(data), "windows-1252"]).unicode_markup or ""
 
 

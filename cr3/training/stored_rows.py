@@ -7,40 +7,58 @@ as they were. The run then goes on with today's reading of each.
 import contextlib
 import math
 import re
+import string
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from cr3.data import cells, convert, dataset, keys, pictures, rows
-from cr3.data.columns import QUESTIONS, Columns, normalised
-from cr3.data.data_sets import TEST, TRAIN, VALIDATION, read_source
+from cr3.data.columns import LAYOUTS, REPLY, Columns, normalised
+from cr3.data.data_sets import TRAIN, read_source
 from cr3.data.dataset import Digests
 from cr3.data.files import Source
+from cr3.data.options import Options, cells_in, lettered, lines_for
 from cr3.data.records import Record
 from cr3.errors import UserError
 from cr3.reading.values import same_value
 from cr3.training import splitting
-from rewards import read_answer
+from rewards import ANSWER, read_answer
 from tasks import Question, Row, Triplet, shuffled
 
-ROLES_OF_0_1 = ("prompt", "answer", "images", "system", "task", "id")
+ROLES = {  # each row took the first of these columns that it filled
+    "prompt": "prompt problem question conversations messages query instruction",
+    "answer": "answer answers solution reward_model ground_truth completion",
+    "images": "images image image_path",
+    "system": "system",
+    "task": "task",
+    "id": "id",
+}
 
 
 def source_of(path: Path, split: Sequence[str]) -> Source:
-    """Any split stood in for the wanted one."""
-    table = path / "metadata.csv"
-    return read_source(table if table.exists() else path, (*split, *TEST, *TRAIN, *VALIDATION))
+    return read_source(path, ("train",) if split == TRAIN else ("validation", "val", "dev", "test"), takes_any=True)
+
+
+def column_of(record: Mapping[str, Any], candidates: str) -> str:
+    """The first that is filled, or else the last that is there. In cr3's own layout, only lower case counted."""
+    spellings = {} if is_own_layout(record) else {normalised(name): name for name in record}
+    names = [name if name in record else spellings.get(name, "") for name in candidates.split()]
+    present = [name for name in names if name and convert.unwrapped(record[name]) is not None]
+    return next((name for name in present if not cells.is_blank(record[name])), present[-1] if present else "")
 
 
 class ColumnsByRow(Columns):
-    """Each row took the first column that it filled."""
+    def filled(self, record: Mapping[str, Any], role: str) -> str:
+        name = column_of(record, ROLES[role]) if role in ROLES else super().filled(record, role)
+        return "" if cells.is_blank(record.get(name)) else name
 
-    def __init__(self, records: Sequence[Record]) -> None:
-        super().__init__(records)
-        self.beside_answers = set()
-        for role in self.roles.keys() & {"prompt", "answer", "images"}:
-            self.roles[role] = [name for each in QUESTIONS[role].split() for name in self.matching(each)]
+
+def for_a_reward(stored: Sequence[Row]) -> dataset.OwnColumns:
+    """The columns that played no role, and the answer's."""
+    kind = Columns([row.columns for row in stored]).kind
+    roles = [names for role, names in (ROLES if kind == "questions" else LAYOUTS[kind]).items() if role != "answer"]
+    return lambda row: row.columns.keys() - {column_of(row.columns, candidates) for candidates in roles}
 
 
 def parse_rows(source: Source, release: str, needs_answers: bool) -> list[Row | ValueError]:
@@ -48,34 +66,40 @@ def parse_rows(source: Source, release: str, needs_answers: bool) -> list[Row | 
     if not all(isinstance(record, dict) for record in records) or Columns(records).kind != "questions":
         return dataset.parse_rows(source)
     columns = ColumnsByRow(records)
+    columns.beside_answers = set()
+    columns.roles["reply"] = columns.matching(f"{REPLY}|ground_truth|correct_choice_idx")
     if release == "0.1":
-        columns.roles = {role: names for role, names in columns.roles.items() if role in ROLES_OF_0_1}
-    kinds = kinds_of_key(source, columns)
-    answer_columns = [name for name in columns.names if normalised(name) in QUESTIONS["answer"].split()]
+        columns.roles = {role: names for role, names in columns.roles.items() if role in ROLES}
+    kinds = kinds_of_key(records, columns)
 
     def question(place: str, record: Record) -> Question:
-        row: Record = convert.chat_in(record, columns) | {"id": convert.id_of(record, columns, place), "options": {}}
+        row: Record = convert.chat_in(record, columns) | {"id": convert.id_of(record, columns, place)}
+        others = row["replies"][1:]
+        if column_of(record, ROLES["answer"]) and not columns.filled(record, "answer"):
+            row["replies"] = []
         if release != "0.1":
             convert.fill_placeholders(row, columns.cell(record, "objects"))
             row["replies"] = list(map(convert.with_answer_block, row["replies"]))
         convert.read_answers(row, columns, has_reward=True, needs_answer=needs_answers)
-        if not columns.filled(record, "answer") and any(record.get(each) == "" for each in answer_columns):
-            row["answers"] = []
         choices = offer(row, record, columns, kinds, needs_answers)
+        row["reply"] = ""
         if release != "0.1":
             pictures.gather(row, record, columns)
-        said = read_answer(row["reply"])
-        is_taught = release != "0.1" and said and any(same_value(said, answer) for answer in row["answers"])
-        row["reply"] = cells.text("reply", row["reply"]) if is_taught else ""
-        if is_own_layout(
-            record
-        ):  # its other columns counted only in lower case, and markers that did not fit were text
-            row["task"] = row["task"] if "task" in record else "default"
-            row["system"] = row["system"] if "system" in record else ""
+            row["reply"] = taught_reply(row["replies"][:1] + others, row["answers"])
+        if is_own_layout(record):  # markers that did not fit were text
             row["markers_are_text"] = "".join(row["turns"][::2]).count(rows.MARKER) != len(row["images"])
         return replace(rows.question(row, source.folder, place, record), choices=choices)
 
     return [dataset.attempt(question, place, record) for place, record in source.records]
+
+
+def taught_reply(replies: list[Any], answers: list[str]) -> str:
+    """The first with reasoning beside a right answer block."""
+    for text in replies:
+        said = read_answer(text) if isinstance(text, str) else None
+        if said and any(same_value(said, answer) for answer in answers) and ANSWER.sub("", text).strip():
+            return cells.text("reply", text)
+    return ""
 
 
 def is_own_layout(record: Mapping[str, Any]) -> bool:
@@ -83,18 +107,27 @@ def is_own_layout(record: Mapping[str, Any]) -> bool:
     return record.get("images") is not None and all(isinstance(text, str | bool) for text in texts)
 
 
-def readings(key: str, options: Mapping[str, str]) -> dict[str, str]:
-    """3.0 was not the text 3."""
-    found = keys.readings(key, options)
-    return {kind: found[kind] for kind in found if kind != "text" or options[found[kind]].casefold() == key.casefold()}
+def options_in(record: Record, columns: Columns, prompt: str) -> tuple[Options, str]:
+    """Lettered by their places, and nan was one."""
+    name, _, found = cells_in(record, columns)
+    if not isinstance(found, list):
+        written = "" if cells.is_blank(found) else cells.text(name, found)
+        return {}, "" if written in prompt else f"\n{written}"
+    options = lettered(name, string.ascii_uppercase, found, cells.is_blank)
+    return options, lines_for(options, prompt)
 
 
-def kinds_of_key(source: Source, columns: Columns) -> list[str]:
+def readings(key: str, options: Options) -> dict[str, str]:
+    """A letter counted whatever text followed it."""
+    return {kind: letter or key.lstrip("(")[0].upper() for kind, letter in keys.readings(key, options).items()}
+
+
+def kinds_of_key(records: Sequence[Record], columns: Columns) -> list[str]:
     kinds = list(keys.KINDS)
-    for _, record in source.records:
+    for record in records:
         with contextlib.suppress(ValueError):
-            options, _ = convert.options_in(record, columns, "", cells.is_blank)
-            found = readings(str(columns.cell(record, "answer")).strip(), options)
+            key = convert.unwrapped(columns.cell(record, "answer"))
+            found = readings(str(key).strip(), options_in(record, columns, "")[0])
             kinds = [kind for kind in kinds if kind in found or not found]
     return kinds
 
@@ -102,7 +135,7 @@ def kinds_of_key(source: Source, columns: Columns) -> list[str]:
 def offer(row: Record, record: Record, columns: Columns, kinds: list[str], needs_answer: bool) -> tuple[str, ...]:
     """Gives the row its options, and every spelling of a right one. Of a key's readings, the first was taken."""
     prompt = row["turns"][-1]
-    options, lines = convert.options_in(record, columns, prompt, cells.is_blank)
+    options, lines = options_in(record, columns, prompt)
     row["turns"][-1] += lines
     row["options"] = options
     if not options:
@@ -151,10 +184,13 @@ def split(rows: list[Row], digests: Digests, val_size: int, release: str, seed: 
     return splitting.held_out(clusters, val_size, excess=math.inf)
 
 
-def beside(rows: list[Row], val_rows: list[Row], digests: Digests) -> list[Row]:
-    """Where every row shared an image with --val-data, the run trained on those that were not in it, or else on all."""
+def apart_from(rows: list[Row], val_rows: list[Row], digests: Digests, release: str) -> list[Row]:
+    """0.1 trained on all rows. Where each shared an image with --val-data, 0.2 took those not in it, or else all."""
+    if release == "0.1":
+        return rows
     held = {splitting.identity(row, digests) for row in val_rows}
-    return [row for row in rows if splitting.identity(row, digests) not in held] or rows
+    unequal = [row for row in rows if splitting.identity(row, digests) not in held]
+    return splitting.apart_from(rows, val_rows, digests) or unequal or rows
 
 
 def as_read_today(earlier: Sequence[Row], today: Sequence[Row | ValueError]) -> tuple[list[Row], set[str]]:

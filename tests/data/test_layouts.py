@@ -164,10 +164,12 @@ def test_the_fingerprint_covers_all_that_is_asked(folder):
     changes = [{}, {"prompt": "a<image>b"}, {"prompt": "ab<image>"}, {"system": "s"}, {"answer": ["1", "2"]}]
 
     def of(change, own_columns=False):
-        return fingerprint(*read_data(write_lines(folder / "f.jsonl", [plain | change])), own_columns)
+        rows, digests = read_data(write_lines(folder / "f.jsonl", [plain | change]))
+        return fingerprint(rows, digests, dataset.for_a_reward(rows) if own_columns else None)
 
     assert len({of(change) for change in changes}) == len(changes)
     assert of({"level": 2}) == of({}) and of({"level": 2}, True) != of({}, True)
+    assert of({"id": 7, "images": ["./0.png"]}, True) == of({}, True)
 
 
 def test_objects_of_rows(folder):

@@ -104,17 +104,41 @@ def test_options_that_the_prompt_has_stand_once_and_numbers_follow_the_whole_fil
     for prompt, added in {"Is it red or blue?": "\nA. red\nB. blue", "Which? (A) red (B) blue": ""}.items():
         [row] = rows_of("a.jsonl", {"question": prompt, "choices": ["red", "blue"], "answer": "red"})
         assert (row.text, row.choices, row.options) == (prompt + added, ("red", "blue"), {"A": "red", "B": "blue"})
-    for prompt in ("Which? (A) red (B) blue", "Which?\nA. red\nB. blue\nGive a letter."):
-        [row] = rows_of("a.jsonl", {"question": prompt, "answer": "B"})
-        assert (row.text, row.choices, row.options) == (prompt, ("A", "B"), {"A": "red", "B": "blue"})
     counted = [{"question": "?", "choices": ["1", "5"], "answer": 1}, {"question": "?", "choices": [4, 2], "answer": 0}]
-    assert [row.answers[:2] for row in rows_of("a.jsonl", *counted)] == [("B", "5"), ("A", "4")]
+    assert [row.answers[:2] for row in rows_of("a.jsonl", *counted)] == [("B",), ("A",)]
 
 
 def test_a_blank_option_keeps_its_letter_and_a_list_of_numbers_is_options():
     for options in ({"A": "", "B": 3, "C": "", "D": 4}, {"choices": "[null, 3, null, 4]"}):
         [row] = rows_of("a.csv", {"question": "?", **options, "answer": "D"})
-        assert (row.text, row.answers[:2]) == ("?\nB. 3\nD. 4", ("D", "4"))
+        assert (row.text, row.answers[:2]) == ("?\nB. 3\nD. 4", ("D",))
+
+
+@pytest.mark.parametrize("key", ["A", "(A)", "a", "50%"])
+@pytest.mark.parametrize(
+    "prompt",
+    ["At point O. Which? (A) 50% (B) 0.5", "Q: Which?\nA. 50%\nB. 0.5\nSay A or B. Go.", "哪个？\nA、50%\nB:0.5"],
+)
+def test_where_the_prompt_lists_the_options_only_the_option_counts(prompt, key):
+    [row] = rows_of("a.jsonl", {"question": prompt, "answer": key})
+    rights = [train.reward(f"<answer>{said}</answer>", row, 0)["reward"] for said in ("A", "A. 50%", "50%", "0.5", "B")]
+    assert (row.text, rights) == (prompt, [1, 1, 1, 0, 0])
+    assert rows_of("a.jsonl", {"question": prompt, "answer": 0})[0].answers == ("0",)  # which may be a count
+
+
+@pytest.mark.parametrize(
+    ("options", "key"),
+    [
+        ({"choices": {"A": "cat", "C": "dog", "D": "owl"}}, "C"),
+        ({"option_a": "cat", "option_c": "dog", "option_d": "owl"}, "C"),
+        ({"choices": {"label": ["B", "A"], "text": ["dog", "cat"]}}, "B"),
+        ({"choices": "A. dog\nB. cat"}, 0),
+    ],
+)
+def test_options_keep_their_own_letters(options, key):
+    other = {"question": "?", "A": "u", "B": "v", "answer": "B"}
+    row, joined = rows_of("a.jsonl", {"question": "?", **options, "answer": key}, other)
+    assert f"\n{row.answer}. dog" in row.text and joined.text == "?\nA. u\nB. v"
 
 
 LEGS = {"question": "How many legs?", "choices": ["2", "3", "4", "5"]}
@@ -146,6 +170,14 @@ def test_a_numeric_key_is_read_only_if_the_file_settles_it(name, keys, letters):
         assert "".join(each for row in rows_of(name, *records) for each in row.answers if each in "ABCD") == letters
 
 
+@pytest.mark.parametrize("choices", [["2 legs", "4 legs", "1 leg"], ["two", "four", "one"], ["2.00", "4.00", "1.00"]])
+def test_a_numeric_key_may_be_an_options_value(choices):
+    records = [{"question": "?", "choices": choices, "answer": key} for key in (2, 1, 4)]
+    with pytest.raises(ValueError, match="does not show"):
+        rows_of("a.jsonl", *records[:2])
+    assert [row.answers[-1] for row in rows_of("a.jsonl", *records)] == list("ACB")
+
+
 def test_a_key_is_settled_by_other_rows_or_where_its_readings_agree():
     colour = {"question": "?", "choices": ["red", "blue"], "answer": "blue"}
     assert rows_of("a.jsonl", LEGS | {"answer": 2}, colour)[0].answers == ("2", "A")
@@ -163,13 +195,17 @@ def test_a_key_is_settled_by_other_rows_or_where_its_readings_agree():
         (";", ["1,250", "2.5"], [("1,250",), ("2.5",)]),
         (",", ["1,250"], [("1,250",)]),
         (";", ["2,5", "1,2,3"], [("2,5",), ("1,2,3",)]),
+        (";", ["€2,5", "x = −2,5", "1,2-diol"], [("€2.5", "€2,5"), ("x = −2.5", "x = −2,5"), ("1,2-diol",)]),
+        (",", ["2,5", "1,00,000"], "write 2.5 or 2, 5"),
         (",", ["2,5"], "write 2.5 or 2, 5"),
         (";", ["2,5", "3.5"], "write 2.5 or 2, 5"),
         (";", ["1,250"], "write 1.250 or 1250"),
     ],
 )
 def test_a_comma_is_a_decimal_mark_only_if_the_file_settles_it(separator, keys, answers):
-    Path("a.csv").write_text(f"question{separator}answer\n" + "".join(f'?{separator}"{key}"\n' for key in keys))
+    Path("a.csv").write_text(
+        f"question{separator}answer\n" + "".join(f'?{separator}"{key}"\n' for key in keys), "utf-8"
+    )
     if isinstance(answers, str):
         with pytest.raises(ValueError, match=f"a.csv:2: .*{answers}"):
             read_data(Path("a.csv"))
@@ -199,6 +235,9 @@ TAGGED = "<think>Hm.</think><answer>Red</answer>"
         ({"answer": "red", "solution": "It glows."}, "<think>It glows.</think><answer>red</answer>"),
         ({"answer": "red", "Response": "<think>它在发光</think>"}, "<think>它在发光</think><answer>red</answer>"),
         ({"answer": 6, "prompt": [user("?"), reply("2+2+2=6")]}, "<think>2+2+2=6</think><answer>6</answer>"),
+        ({"ground_truth": "red", "solution": ["It", "glows."]}, "<think>It\nglows.</think><answer>red</answer>"),
+        ({"answer": "red", "rationale": "It glows."}, "<think>It glows.</think><answer>red</answer>"),
+        ({"answer": ["red", "dark red"]}, ""),
         ({"answer": "red", "solution": "Red."}, ""),
         ({"answer": "A", "choices": ["red", "blue"], "output": "red"}, ""),
         ({"solution": "<answer>red</answer>"}, ""),
@@ -239,6 +278,10 @@ ROW = {"question": "?", "answer": "x"}
         ([ROW | {"media": [{"path": "0.png"}]}], '"media" seems to hold an image'),
         ([ROW | {"image": "0.png", "question": "<img>1.png</img>"}], "name other images"),
         ([ROW | {"answer": "B", "alternatives": ["x", "y"]}], '"alternatives" may hold its options'),
+        ([ROW | {"answer": 1, "options_en": ["x", "y"]}], '"options_en" may hold its options'),
+        ([ROW | {"answer": "B. cat", "choices": ["cat", "dog"]}], "more than one"),
+        ([{"question": "A. dog B. cat", "choices": ["cat", "dog"], "answer": "A"}], "under other letters"),
+        ([ROW | {"answer": "nan"}], "reads nan"),
         ([ROW | {"answer": [1, 2, 30, 40]}], "may be one box"),
         ([ROW | {"answer": "<bbox>"}], 'no "objects"'),
         ([ROW | {"answer": "<bbox><bbox>", "objects": {"bbox": [[1]]}}], "too few values"),
@@ -321,10 +364,24 @@ def test_no_split_stands_in_for_another(kind, tmp_path, monkeypatch):
 
 def test_one_table_for_several_splits_gives_only_the_wanted_one():
     for split in ("train", "test"):
-        save_split("top.csv", Path("pictures"), split)
-    rows = [{"file_name": f"{split}/a.png", "question": "?", "answer": split} for split in ("train", "test")]
+        save_split("top.csv", Path("pictures/all"), split)
+    rows = [{"image": f"all/{split}/a.png", "question": "?", "answer": split} for split in ("train", "test")]
     save(Path("pictures/metadata.csv"), rows)
-    assert [row.answer for row in read_data(Path("pictures"))[0]] == ["train"]
+    save(Path("pictures/a.jsonl"), [row | {"split": row["answer"]} for row in rows])
+    for name in ("pictures", "pictures/a.jsonl"):
+        assert [row.answer for row in read_data(Path(name))[0]] == ["train"]
+        assert [row.answer for row in read_data(Path(f"{name}:test"))[0]] == ["test"]
+        with pytest.raises(ValueError, match='no "validation"'):
+            read_data(Path(name), VALIDATION)
+
+
+def test_a_folder_with_only_a_test_file_is_not_trained_on(tmp_path, monkeypatch):
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
+    Path("set").mkdir()
+    save(Path("set/testmini.jsonl"), [ROW])
+    with pytest.raises(ValueError, match="has the splits testmini"):
+        read_data(Path("set"))
+    assert read_data(Path("set:testmini"))[0][0].answer == "x"
 
 
 def test_deep_grey_and_large_metadata_give_the_plain_picture():
