@@ -88,6 +88,7 @@ def chat_in(record: Record, columns: Columns) -> Record:
         "system": "" if system is None else cells.text("system", system),
         "task": "default" if task is None else cells.text(columns.name("task"), task),
         "replies": [unwrapped(reply) for reply in replies if not cells.is_blank(reply)],
+        "answer_column": columns.filled(record, "answer") or columns.roles.get("answer", [*written])[-1],
         "images": cells.listed(images) or chat["images"],
         "markers_are_text": images == [] and name == "prompt" and not is_chat(cell),  # it says that it has no image
     }
@@ -168,12 +169,11 @@ def with_answer_block(reply: Any) -> Any:
 
 def read_answers(row: Record, columns: Columns, has_reward: bool, needs_answer: bool) -> None:
     """Gives the row its "answers". A user's reward may do without answers."""
-    name = next((columns.name(role) for role in ("answer", "reply") if role in columns.roles), columns.name("prompt"))
     try:
         if not row["replies"] and "answer" not in columns.roles:
             wanted = " or ".join(QUESTIONS["answer"].split()[:3])
             raise UserError(f"missing answer among {quoted(columns.names)}; fill a column {wanted}, or give --reward")
-        row["answers"] = answers_in(name, next(iter(row["replies"]), None), has_reward)
+        row["answers"] = answers_in(row["answer_column"], next(iter(row["replies"]), None), has_reward)
     except UserError:
         if needs_answer:
             raise

@@ -10,9 +10,11 @@ from cr3.data.files import Source, read_files
 from cr3.data.records import Record
 from cr3.errors import UserError, first_line
 
-TRAIN = ("train", "training")
-VALIDATION = ("validation", "val", "valid", "dev")
-TEST = ("test", "testing")
+Split = tuple[str, ...]  # its names
+
+TRAIN: Split = ("train", "training")
+VALIDATION: Split = ("validation", "val", "valid", "dev")
+TEST: Split = ("test", "testing")
 NAMES_A_SPLIT = re.compile(r"(?i)(?<![a-z])(train(ing)?|val(id(ation)?)?|dev|test(ing|mini|[ab])?|eval)(?![a-z])")
 HUB_NAME = re.compile(r"\w[\w.-]*/[\w.-]+")  # such as "TripletCLIP/TripletCLIP-High-Quality"
 FILE_ENDING = re.compile(r"(?i)\.(jsonl?|csv|tsv|txt|parquet|pq)$")
