@@ -4,6 +4,7 @@ import itertools
 import json
 import re
 import zlib
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -79,7 +80,7 @@ def chat_in(record: Record, columns: Columns) -> Record:
         turns[-1] += "\n" + cells.text(rest, record[rest])
     system = columns.cell(record, "system") if cells.is_blank(chat["system"]) else chat["system"]
     task = columns.cell(record, "task")
-    answer = columns.cell(record, "answer")
+    answer = answer_in(record, columns.filled(record, "answer"))
     written = {name: chat["reply"]} | {each: record.get(each) for each in columns.roles.get("reply", ())}
     replies = [answer, *(written[each] for each in written if answer is not None or each not in columns.beside_answers)]
     images = columns.cell(record, "images")
@@ -145,10 +146,14 @@ def fill_placeholders(row: Record, cell: Any) -> None:
 # Answers
 
 
+def answer_in(record: Mapping[str, Any], name: str) -> Any:
+    """verl keeps it inside its column."""
+    cell = record.get(name)
+    return cell.get("ground_truth") if isinstance(cell, dict) and normalised(name) == "reward_model" else cell
+
+
 def unwrapped(cell: Any) -> Any:
-    """From verl's {"ground_truth"}, TRL's completion of one turn, or VQA's answer from each of several people."""
-    if isinstance(cell, dict):
-        return cell.get("ground_truth", cell)
+    """From TRL's completion of one turn, or VQA's answer from each of several people."""
     if is_chat(cell) and len(cell) == 1 and "role" in cell[0]:
         return chats.text_of(cell[0])
     if is_chat(cell) and all("answer" in each for each in cell):

@@ -40,7 +40,8 @@ def read_source(path: Path, wanted: Sequence[str], takes_any: bool = False) -> S
         if not first:
             raise UserError(f"{name} was saved without splits: leave out :{named}")
         problem = f'{name} has the splits {", ".join(splits)}, and no "{named or wanted[0]}"'
-        raise UserError(f"{problem}. If another is meant, name it, as in {name}:{first}")
+        nearest = max(splits, key=lambda split: wanted[0][:3] in split.lower())
+        raise UserError(f"{problem}. If another is meant, name it, as in {name}:{nearest}")
 
     def part_of(whole: Source, split_of: Callable[[Any], str]) -> Source:
         """Of one table for several splits."""

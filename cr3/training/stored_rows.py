@@ -44,7 +44,7 @@ def column_of(record: Mapping[str, Any], candidates: str) -> str:
     """The first that is filled, or else the last that is there. In cr3's own layout, only lower case counted."""
     spellings = {} if is_own_layout(record) else {normalised(name): name for name in record}
     names = [name if name in record else spellings.get(name, "") for name in candidates.split()]
-    present = [name for name in names if name and convert.unwrapped(record[name]) is not None]
+    present = [name for name in names if name and convert.answer_in(record, name) is not None]
     return next((name for name in present if not cells.is_blank(record[name])), present[-1] if present else "")
 
 
@@ -126,7 +126,7 @@ def kinds_of_key(records: Sequence[Record], columns: Columns) -> list[str]:
     kinds = list(keys.KINDS)
     for record in records:
         with contextlib.suppress(ValueError):
-            key = convert.unwrapped(columns.cell(record, "answer"))
+            key = convert.answer_in(record, columns.filled(record, "answer"))
             found = readings(str(key).strip(), options_in(record, columns, "")[0])
             kinds = [kind for kind in kinds if kind in found or not found]
     return kinds
