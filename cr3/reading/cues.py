@@ -114,6 +114,10 @@ CONCLUDES = cue(
 STATES = cue(rf"(?:{IS}|[=≈是为有]|\b(?:equals?|gives?|get|yields?|comes to|shows?)\b)…(§)")
 STATES_ANOTHER = cue(rf"{IS} an? ¬")  # something that is no option
 STATES_AN_OPTION = cue(rf"(?:{IS}|\bto) option (§)")
+BEFORE_A_PLAIN_NUMBER = cue(
+    rf"(?:^|[\n:=≈⟦是为有]|{IS}|\b(?:see|count|has|have|shows|contains|equals|gives|total of))"
+    r" ?(?:about |approximately |exactly |only )?[€£¥]?$"
+)
 SUBJECT = cue(rf"(?:it|this|that|they|the(?: (?!and\b)[\w']{{1,20}}){{1,8}}?) ?{IS} (?:an? |the )?")  # "The disc is "
 REASON = cue(r",? (?:because|since|which)\b")
 NEXT_SENTENCE = cue(r"[.\n]\s?(?=(?-i:[A-Z])\S{0,20} \S{1,20} \S)")  # of three words or more

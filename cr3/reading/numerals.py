@@ -31,8 +31,9 @@ NUMBER = re.compile(
 )
 CHANGES_IT = re.compile(  # what makes another number of the one before it
     r" ?(?:\\sqrt|\\?pi\b|[π√^]|squared|cubed)|[abcdfijknpqrtuwxyzBDKM]\b|\.\d"  # 2π, 3k, 2x, 1.2.3
-    rf"|(?:st|nd|rd|th)\b|(?<=ty)[- ]second\b|[- ](?:first|{'|'.join(PARTS)}|seventh|ninth)s?\b"  # twenty-fifth
-    rf"|[- ](?:halves|pairs|lakh|crore|{FACTOR})|分之|点[零一二三四五六七八九]|[半成万亿]"
+    rf"|(?:st|nd|rd|th)\b|(?<=ty)[- ]second\b|[- ](?:first|{'|'.join(PARTS)})s?\b"  # twenty-fifth
+    r"|[- ](?!month|teeth|width)[a-z]{1,9}[nfed]ths?\b"  # two twelfths
+    rf"|[- ](?:halves|tens\b|pairs|lakh|crore|{FACTOR})|分之|点[零一二三四五六七八九]|[半成万亿]"
 )
 
 
@@ -103,6 +104,7 @@ def same_number(one: Number, other: Number, rounded: bool = False) -> bool:
     pairs = [(one.value, other.value)]
     if one.is_percent != other.is_percent:
         percent, bare = (one, other) if one.is_percent else (other, one)
-        pairs.append((percent.value / 100, bare.value))
+        if abs(percent.value) <= 100:
+            pairs.append((percent.value / 100, bare.value))
     places = range(2, 13) if rounded else ()
     return any(a == b or any(round(a, n) == b != 0 or round(b, n) == a != 0 for n in places) for a, b in pairs)

@@ -32,14 +32,22 @@ def read_option(reply: str, options: Options) -> str | None:
     return read(text, option_spans(text, options))
 
 
-def read_number(reply: str) -> Number | None:
+def read_number(reply: str, is_strict: bool = False) -> Number | None:
     """The number that a reply arrives at, or None if it gives none or several.
+
+    If `is_strict`, the number must open the reply or follow a word such as "is": "log 3" and 第三 give none.
 
     >>> [str(read_number(reply)) for reply in ("It is 6, not 8.", "2 × 3 = 6 m", "It is closer to 12 than it is to 1")]
     ['6', '6', 'None']
     """
     text = plain(final_text(reply))
-    return read(text, number_spans(text))
+
+    def is_plain(start: int, end: int) -> bool:
+        before = text[max(0, start - 40) : start]
+        return bool(cues.BEFORE_A_PLAIN_NUMBER.search(before)) and not text.startswith(("!", "'"), end)
+
+    spans = number_spans(text)
+    return read(text, [(start, end, n if not is_strict or is_plain(start, end) else None) for start, end, n in spans])
 
 
 def read_words(reply: str) -> str:

@@ -27,6 +27,7 @@ MARKUP = [
     (r"\{ ?(-?[\d.]++|\w|\\[a-z]++) ?\}(?! ?\d)", r"\1"),  # braces round one thing, as in x^{2}
     (r"\^ ?\\circ", "°"),
     (r"\\times|\\cdot|(?<=\d) ?\* ?(?=\d)", "×"),
+    (r"(?<=\w)\*\*(?=\d)", "^"),
     (r"\\approx", "≈"),
     (r"\\[,;:! ]|\\q?quad", " "),
     (FONT + r"|\\(?:left|right|displaystyle)\b|\\[()\[\]$]|\\(?=%)", ""),

@@ -74,13 +74,13 @@ def judge_by_key(text: str, key: str, is_strict: bool) -> Verdict:
         label = rules.read_option(text, YES_NO)
         return label, label == spelling(key).title()
     wanted, unit = as_quantity(spelling(key)) or (None, "")
-    if wanted and not (is_strict and unit.strip("°")):
-        number = rules.read_number(text)
+    if wanted and not (is_strict and (unit or signs_of(key))):
+        number = rules.read_number(text, is_strict)
         if number is None:
             return None, False
-        return str(number), same_number(number, wanted, rounded=not is_strict) and same_money(text, key)
+        return str(number), same_number(number, wanted, rounded=not is_strict)
     said = rules.read_words(text)
-    return said or None, same_value(said, key)
+    return said or None, same_value(said, key) and signs_agree(text, key)
 
 
 def same_value(given: str, key: str) -> bool:
@@ -91,16 +91,22 @@ def same_value(given: str, key: str) -> bool:
     """
     one, other = as_number(spelling(given)), as_number(spelling(key))
     if one and other:
-        return same_number(one, other) and same_money(given, key)
+        return same_number(one, other) and signs_agree(given, key)
     return (spelling(given) or given) == (spelling(key) or key)
 
 
-def same_money(given: str, key: str) -> bool:
-    signs = [set(text) & set("$€£¥") for text in (given, key)]
-    return not all(signs) or bool(signs[0] & signs[1])
+def signs_agree(given: str, key: str) -> bool:
+    signs = signs_of(given), signs_of(key)
+    return not all(signs) or signs[0] == signs[1]
+
+
+def signs_of(text: str) -> set[str]:
+    """Units that a number may be given without. Dollar signs and quotes in pairs are markup."""
+    return set(plain(text)) & set("€£¥°%") | {sign for sign in '$"' if text.count(sign) % 2}
 
 
 def spelling(text: str) -> str:
+    text = re.sub(r"^([^*]*\w)\*$", r"\1∗", text)  # the star of A* is no Markdown
     text = " ".join(plain(text).casefold().split())
     for pattern, replacement in SPELLING:
         text = re.sub(pattern, replacement, text.strip())
