@@ -66,7 +66,7 @@ class Question:
     system: str = ""
     reply: str = ""  # written out in the file, with its reasoning: what --method sft teaches
     by_value: bool = False  # a user's own answer is right in any spelling, such as 3.0 for 3
-    options: Mapping[str, str] = field(default_factory=dict, hash=False)  # a user's own: the text of each letter
+    options: Mapping[str, str] = field(default_factory=dict, hash=False)  # a user's own: the text of each label
     columns: Mapping[str, Any] = field(default_factory=dict, compare=False, repr=False)
 
     @property

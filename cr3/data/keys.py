@@ -2,12 +2,12 @@
 
 import re
 import string
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from cr3.data import cells
 from cr3.data.columns import Columns, quoted
-from cr3.data.options import listed_in
+from cr3.data.options import lines_for, listed_in
 from cr3.errors import UserError
 from cr3.reading.values import accepted, judge_own, same_value
 from rewards import TAG, accuracy_reward
@@ -49,7 +49,7 @@ class Keys:
 
     def with_options(self, question: Question) -> Question:
         kinds, meant = zip(*(self.meaning(key, question.options) for key in question.answers), strict=True)
-        return answered(question, meant, by_text=kinds[0] == "text")
+        return without_needless_letters(answered(question, meant, by_text=kinds[0] == "text"))
 
     def meaning(self, key: str, options: Mapping[str, str]) -> tuple[str, str]:
         """The key's kind, and its option's letter."""
@@ -118,6 +118,23 @@ def answered(question: Question, meant: Sequence[str], by_text: bool) -> Questio
     answer, *others = texts + letters if by_text else letters
     choices = tuple(options.values() if by_text else options)
     return replace(question, answer=answer, other_answers=tuple(others), choices=choices)
+
+
+def without_needless_letters(question: Question) -> Question:
+    """The question "Is it red or blue?", with the key red, needs no list. Each option is then its own label."""
+    *before, last = question.parts
+    if question.answer in question.options or not isinstance(last, str):
+        return question
+    prompt = last.removesuffix(lines_for(question.options, ""))
+    if prompt == last or not names_all(prompt, question.choices):
+        return question
+    others = tuple(answer for answer in question.other_answers if answer in question.choices)
+    options = {text: text for text in question.choices}
+    return replace(question, parts=(*before, prompt), other_answers=others, options=options)
+
+
+def names_all(prompt: str, texts: Iterable[str]) -> bool:
+    return all(text in prompt and re.search(rf"(?<!\w){re.escape(text)}(?!\w)", prompt) for text in texts)
 
 
 def readings(key: str, options: Mapping[str, str], by_value: bool = False) -> dict[str, str]:

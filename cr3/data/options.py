@@ -3,7 +3,7 @@
 import itertools
 import re
 import string
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from cr3.data import cells
@@ -64,7 +64,7 @@ def lettered(name: str, letters: Iterable[str], found: list[Any], is_none: Calla
     return options
 
 
-def lines_for(options: Options, prompt: str) -> str:
+def lines_for(options: Mapping[str, str], prompt: str) -> str:
     def is_shown(letter: str, text: str) -> bool:
         return any(prompt.startswith(text, label.end()) for label in re.finditer(rf"\b{letter}[.):]\s*", prompt))
 

@@ -6,7 +6,6 @@ as they were. The run then goes on with today's reading of each.
 
 import contextlib
 import math
-import re
 import string
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -157,7 +156,7 @@ def offer(row: Record, record: Record, columns: Columns, kinds: list[str], needs
     if len({text.casefold() for text in options.values()}) < len(set(options.values())):
         row["answers"] = letters
         return tuple(options)
-    if by_text and lines and all(re.search(rf"(?<!\w){re.escape(text)}(?!\w)", prompt) for text in options.values()):
+    if by_text and lines and keys.names_all(prompt, options.values()):
         row["turns"][-1], row["options"] = prompt, {}
         return tuple(options.values())
     answers = texts + letters if by_text else letters + texts

@@ -101,9 +101,10 @@ def test_options_are_shown_and_right_by_letter_or_by_text(name, options, keys):
 
 
 def test_options_that_the_prompt_has_stand_once_and_numbers_follow_the_whole_file():
-    for prompt, added in {"Is it red or blue?": "\nA. red\nB. blue", "Which? (A) red (B) blue": ""}.items():
-        [row] = rows_of("a.jsonl", {"question": prompt, "choices": ["red", "blue"], "answer": "red"})
-        assert (row.text, row.choices, row.options) == (prompt + added, ("red", "blue"), {"A": "red", "B": "blue"})
+    for prompt, paid in {"Is it 50% or 0.5?": [1, 0, 0], "Which? (A) 50% (B) 0.5": [1, 1, 0]}.items():
+        [row] = rows_of("a.jsonl", {"question": prompt, "choices": ["50%", "0.5"], "answer": "50%"})
+        rights = [train.reward(f"<answer>{said}</answer>", row, 0)["reward"] for said in ("50%", "A", "0.5")]
+        assert (row.text, row.choices, rights) == (prompt, ("50%", "0.5"), paid)
     counted = [{"question": "?", "choices": ["1", "5"], "answer": 1}, {"question": "?", "choices": [4, 2], "answer": 0}]
     assert [row.answers[:2] for row in rows_of("a.jsonl", *counted)] == [("B",), ("A",)]
 
