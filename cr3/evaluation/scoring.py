@@ -81,8 +81,10 @@ def headline_metric(benchmark: str, metrics: Sequence[str]) -> str:
 
 
 def chosen_shares(items: Sequence[Item], reads: Sequence[str | None]) -> dict[str, float]:
-    """How often each label was chosen where it was offered, in percent."""
+    """How often each label was chosen where it was offered, in percent. Not for a file with many labels."""
     offered = Counter(label for item in items for label in item.options)
+    if len(offered) > 26:
+        return {}
     chosen = Counter(read for item, read in zip(items, reads, strict=True) if item.options)
     return {f"chose_{label}": 100 * chosen[label] / offered[label] for label in offered}
 
