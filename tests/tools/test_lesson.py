@@ -25,6 +25,7 @@ def test_the_lesson_goes_from_chance_to_right_answers_by_looking(tmp_path, capsy
 
     shown = re.findall(r"(?m)^ +(\d\.\d) +([+-]\d\.\d\d) +'(.*)'$", capsys.readouterr().out)[:8]
     logged = next(group for group in lines(tmp_path / "samples.jsonl") if group["step"] == 21)
+    assert logged["question"] in lesson.PROMPTS.values()  # with no list of options added
     assert [float(reward) for reward, _, _ in shown] == logged["rewards"]
     assert [float(advantage) for _, advantage, _ in shown] == pytest.approx(logged["advantages"], abs=0.01)
 
