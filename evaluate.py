@@ -54,7 +54,10 @@ def score_file(args: argparse.Namespace, results: Results, name: str, path: Path
         asked = {}
         if args.out and path.resolve() == (args.out / f"{name}.tsv").resolve():  # the folder's own predictions
             earlier = saved.read_results(args.out).get(name, {})
-            asked = {key: value for key, value in earlier.items() if key in saved.ASKED}
+            kept = [*saved.ASKED, "limit"]
+            if Folder(args.out, "evaluate").owns(f"{name}.tsv"):  # no reader changes a ranking, but an edited key may
+                kept += [key for key in earlier if key.startswith("ranked")]
+            asked = {key: value for key, value in earlier.items() if key in kept}
             saved.judge_again(args.out, name, args.bare_word)
         report(args, results, name, scoring.score(kind(name), items, texts, args.bare_word) | asked)
 

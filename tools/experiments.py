@@ -195,7 +195,7 @@ def claim_folder(args: argparse.Namespace, train_flags: list[str]) -> None:
     for name, path in args.benchmark.items():
         now[name] = [str(Path(path).resolve())]
         items = benchmarks.load(kind(name), Path(path), has_reward=kind(name) == "questions" and has_reward)
-        now[f"questions of {name}"] = [digest(items)]
+        now[f"questions in {name}"] = [digest(items)]  # 0.2's "questions of" is of the rows as it read them
     file = args.out / "recipe.json"
     was = read_json(file) if any(args.out.glob("*/")) and file.exists() else {}
     outputs.Folder(args.out, "grid").check(["recipe.json", "results.md"])

@@ -66,7 +66,7 @@ Experiment = list[Run]  # one run for each seed
 
 def read_run(folder: Path, name: str) -> Run:
     if not (folder / "config.json").exists() or not (folder / "metrics.jsonl").exists():
-        mend = "give the --out folder of train.py or evaluate.py"
+        mend = "give the --out folder of train.py, or of an evaluate.py that has finished"
         raise UserError(f"{folder} has no config.json and metrics.jsonl: {mend}")
     config = {"steps": 0, "format_warmup": 0} | read_json(folder / "config.json")
     check(f"{folder / 'config.json'}", config, {"steps": NUMBER, "format_warmup": NUMBER})

@@ -18,6 +18,7 @@ from statistics import mean
 from typing import Any, NamedTuple
 
 from cr3 import PACKAGE, SCRIPTS, outputs, reading
+from cr3.data.options import listed_in
 from cr3.data.records import Record, changed, parse_json, read_json, read_object, read_objects
 from cr3.data.tables import as_text, read_table
 from cr3.errors import UserError
@@ -225,6 +226,8 @@ def our_item(name: str, row: Record) -> Item:
     item = Item(Question(index_cell(row["index"]), name, (row["question"],), ""), **scoring_cell(row["scoring"]))
     answer = row["answer"] if item.rule == "reward" else text_cell("answer", row["answer"])  # a reward needs none
     golds = item.golds
+    if item.rule == "value" and not item.options and listed_in(row["question"]).keys() & set(golds):
+        item = replace(item, options=listed_in(row["question"]))  # which release 0.2 stored only in the question
     if item.rule == "option" and not evaluations.is_beyond(answer, item.options):
         answer = option_key(answer, item.options)
     elif item.rule == "number":

@@ -184,13 +184,17 @@ def by_key(files: dict[str, Path]) -> dict[str, dict[str, Path]]:
 
 
 def check_layout(shard: object, samples: dict[str, dict[str, Path]], names: Sequence[str]) -> None:
-    """A shard with no whole sample has another layout. So will the next, which it would be a waste to download."""
-    if names and not any(len(sample) == len(MEMBERS) for sample in samples.values()):
+    """A shard with no whole sample has another layout. So will the next, which it would be a waste to download.
+
+    A lone file, such as a README, shows no layout. Nor does a lone sample that only lacks a member.
+    """
+    is_lone = len(names) < 2 or [len(sample) for sample in samples.values()] == [len(names)]
+    if not is_lone and not any(len(sample) == len(MEMBERS) for sample in samples.values()):
         found = ", ".join(sorted(names, key=natural)[:8])
         wanted = ", ".join(f"KEY.{member}" for member in MEMBERS)
         raise UserError(
             f"{shard} holds {found}{' and more' * (len(names) > 8)}, but a triplet is four files named {wanted}: "
-            "rename them, or give a JSONL file that lists the triplets as --source"
+            "rename them, move the shard away, or give a JSONL file that lists the triplets as --source"
         )
 
 

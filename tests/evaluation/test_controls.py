@@ -123,6 +123,8 @@ def test_likelihoods_are_the_stock_forwards_on_the_blind_images(tiny, sugar, tmp
     scores = results(tmp_path / "out", "sugarcrepe")
     assert scores["ranked"] == approx(100 * sum(a > b for a, b in zip(leads[::2], leads[1::2], strict=True)) / 6)
     assert scores["blind"] == scores["likelihood"] == 1 and scores["unreadable"] == 0
+    evaluate.main([f"--score=sugarcrepe={tmp_path}/out/sugarcrepe.tsv", f"--out={tmp_path}/out"])
+    assert results(tmp_path / "out", "sugarcrepe") == scores
 
     with pytest.raises(SystemExit, match="holds replies made with another blind"):
         evaluate.main([*flags, "--likelihood"])

@@ -336,6 +336,14 @@ def test_an_edited_answer_counts_and_the_stored_verdict_stays(rule, options, was
     assert stored_right("questions", file)[1] == [0]
 
 
+@pytest.mark.parametrize(("reply", "expected"), [("Answer: A", 100), ("50%", 100), ("0.5", 0)])
+def test_release_0_2s_options_are_taken_from_the_question(reply, expected, tmp_path):
+    question = Question("1", "own", ("Which?\nA. 50%\nB. 0.5",), "A")
+    item = Item(question, "1", {"accuracy": ""}, {}, "value", ["A", "50%", "A. 50%"])
+    write_predictions(file := tmp_path / "ours.tsv", [item], [reply])
+    assert score("questions", file) == expected
+
+
 def test_an_edited_answer_is_refused_where_a_reward_has_judged(tmp_path):
     item = Item(Question("1", "own", ("?",), "3"), "1", {"accuracy": ""}, {}, "reward", ["4", "3"], {"accuracy": 0})
     write_predictions(file := tmp_path / "ours.tsv", [item], ["4"])

@@ -109,6 +109,15 @@ def test_the_first_shard_of_another_layout_stops_the_filter(hub, tmp_path, monke
     assert len(hub.fetched) == 1 and not (tmp_path / "out/triplets.jsonl").exists()
 
 
+@pytest.mark.parametrize(("names", "bad"), [("README", 0), ("0.image 0.neg_image 0.caption", 1)])
+def test_a_lone_file_or_a_lone_bad_sample_does_not_stop_the_filter(tmp_path, names, bad):
+    with tarfile.open(tmp_path / "odd.tar", "w") as archive:
+        for name in names.split():
+            archive.addfile(tarfile.TarInfo(name))
+    [shard] = shards.find_shards(str(tmp_path / "odd.tar"))
+    assert [type(entry) for entry in shard.read(tmp_path / "scratch")] == [str] * bad
+
+
 def test_a_tgz_beside_its_unpacked_folder_is_read_once(tmp_path):
     (tmp_path / "part").mkdir()
     for name in ("part/0.caption", "part.tgz"):

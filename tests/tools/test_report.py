@@ -215,6 +215,7 @@ def test_seeds_are_a_mean_and_a_standard_deviation_over_the_steps_that_all_have(
         thin = [list(line.get_ydata()) for line in axes.lines if line.get_linewidth() < 1]
         assert thin == [approx(series) for series in values]
     assert texts[texts.index("s0, s1, s2") + 1 :][:3] == ["30.0 ± 26.5 → 50.0 ± 36.1", "+20.0 ± 10.0", "0 → 1"]
+    assert texts[texts.index("s0 alone") + 1 :][:3] == ["10.0 → 90.0", "+80.0", "0 → 2"] and "s1 alone" not in texts
     assert "mean ± their sample standard deviation" in "".join(texts)
     assert texts[texts.index("lr") :][:3] == ["lr", "1e-06", "0.5"]
 
