@@ -14,8 +14,9 @@ class UserError(ValueError):
 @contextlib.contextmanager
 def reported() -> Iterator[None]:
     """Goes around a command's main(). Any other exception is a bug, and keeps its traceback."""
-    if isinstance(sys.stdout, io.TextIOWrapper):  # into a file or pipe, the locale's encoding may lack a character
-        sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):  # into a file or pipe, the locale's encoding may lack a character
+            stream.reconfigure(encoding="utf-8", errors="backslashreplace")
     try:
         yield
     except (UserError, OSError) as error:  # the system's own words, such as "Permission denied", and the file
