@@ -13,10 +13,11 @@ from grpo import group_advantages, grpo_loss  # ours, also while a student's sta
 Function = Callable[..., Any]
 
 ADVANTAGE_CASES = [
-    ([[2, 1, 0]], "Take the group's mean from each reward, and divide by the deviation, whose variance is over G - 1."),
-    ([[4, 0, 2]], "Divide by the deviation, which is the square root of the variance."),
-    ([[2, 1, 0], [7, 5, 6]], "Each row is a group, with a mean and a deviation of its own. Mind keepdim=True."),
-    ([[1, 1, 1]], "A tied group has a deviation of 0. Add 1e-4 to the deviation before you divide."),
+    ([[2, 1, 0]], "Take the group's mean from each reward, and divide by the std, whose variance is over G - 1."),
+    ([[4, 0, 2]], "Divide by the std, which is the square root of the variance."),
+    ([[2, 1, 0], [7, 5, 6]], "Each row is a group, with a mean and a std of its own. Mind keepdim=True."),
+    ([[1, 1, 1]], "A tied group has a std of 0. Add 1e-4 to the std before you divide."),
+    ([[0.02, 0.01, 0]], "Add 1e-4 to the std, and not to the variance."),
 ]
 ONE_TOKEN = {  # the cases below change this one. They give probabilities, whose logs the function gets
     "logp": [[0.5]],
@@ -38,7 +39,11 @@ LOSS_CASES: list[tuple[dict[str, Any], str]] = [
     ({"logp": [[0.75]], "advantages": [-2.0]}, "Take the minimum after you multiply by the advantage, and not before."),
     ({"logp": [[0.25]], "advantages": [-2.0]}, "A bad completion gains nothing from a ratio below 1 - clip."),
     ({"logp": [[0.75]], "clip": 0.1}, "Use the `clip` that you are given."),
-    (TWO_COMPLETIONS, "Sum over all tokens. A completion's tokens share its advantage: advantages[:, None] is [N, 1]."),
+    (
+        TWO_COMPLETIONS,
+        "Sum over all tokens: the weights already take the mean. "
+        "A completion's tokens share its advantage and its weight: advantages[:, None] and weights[:, None].",
+    ),
     (TWO_COMPLETIONS | {"weights": [0.5, 0.25]}, "Multiply each token by its completion's weight, weights[:, None]."),
     (TWO_COMPLETIONS | {"mask": [[True] * 3, [True, False, False]]}, "Padding must not count: multiply by the mask."),
     ({"ref_logp": [[0.25]], "beta": 0.5}, "Take beta * grpo.kl_estimate(logp, ref_logp, mask) from the objective."),
@@ -52,7 +57,7 @@ LOSS_CASES: list[tuple[dict[str, Any], str]] = [
 def check_advantages(function: Function) -> bool:
     for rewards, hint in ADVANTAGE_CASES:
         given = {"rewards": torch.tensor(rewards, dtype=torch.float32)}
-        if fault := first_fault(function, group_advantages, given):
+        if fault := first_fault(lambda rewards: function(rewards), group_advantages, given):
             return report(fault, given, hint)
     print("Right: your advantages are those of grpo.py.")
     return True

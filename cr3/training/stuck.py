@@ -70,7 +70,7 @@ def diagnosis(groups: Sequence[Group], flags: Flags) -> str | None:
         mend = "Make it tell better ones from worse, and check it for a hole"
         return f"{flags.reward} pays all completions of a question alike, {example}. {mend}"
     if cut_off >= 0.9 and favourite is None:
-        mend = f"Raise --max-new-tokens from {flags.max_new_tokens}; if they ramble, add {warm_up}"
+        mend = f"If they ramble, add {warm_up}. Raise --max-new-tokens from {flags.max_new_tokens} if they do not"
         return f"{cut_off:.0%} of the completions are cut off before they answer, {example}. {mend}"
     if flags.reward:
         mend = "Give partial credit, or first teach the format with --method sft on written replies"

@@ -72,6 +72,8 @@ def checked(source):
         (ADVANTAGES, "mean(-1, keepdim=True)", "mean()", "Each row is a group"),
         (ADVANTAGES, "mean(-1, keepdim=True)", "mean(-1)", "raises RuntimeError.*keepdim"),
         (ADVANTAGES, " + 1e-4", "", "nan.*tied group"),
+        (ADVANTAGES, "std(-1, keepdim=True) + 1e-4)", "var(-1, keepdim=True) + 1e-4).sqrt()", "not to the variance"),
+        (LOSS, "weights[:, None]", "weights", r"raises RuntimeError.*weights\[:, None\]"),
         (LOSS, "return -", "return ", "You get 2.0, and should get -2.0.*minus"),
         (LOSS, "logp - old_logp", "old_logp - logp", "now over the old"),
         (LOSS, "(logp - old_logp).exp()", "logp / old_logp", r"exp\(logp - old_logp\)"),
@@ -94,3 +96,7 @@ def checked(source):
 def test_a_check_names_the_mistake(source, right, wrong, told, capsys):
     assert checked(source) and not checked(source.replace(right, wrong))
     assert re.search(told, capsys.readouterr().out, re.DOTALL)
+
+
+def test_a_student_may_rename_the_rewards():
+    assert checked(ADVANTAGES.replace("rewards", "r"))
