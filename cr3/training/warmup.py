@@ -17,11 +17,13 @@ from cr3.errors import blame
 from cr3.model.prompts import Processor, Prompt
 from cr3.training.batches import Sample
 from cr3.training.learner import Learner
+from policy import Policy
 from rewards import TAG
 from rollout import Completion, rollout
 from tasks import Question, tagged_reply
 
 BRIEFLY = "Answer with a single word or number."
+GUESS_TOKENS = 24  # room for the tags too
 
 
 def samples(
@@ -41,7 +43,8 @@ def samples(
     for question, options, shares in zip(mine, answers, beliefs(learner, mine, mirror), strict=True):
         prompt = learner.policy.prompt(question, instruction)
         replies = [learner.policy.processor.reply(tagged_reply(answer)) for answer in options]
-        length = max(map(len, replies))  # one for all, or a short answer would gain on a long one
+        length = max(map(len, replies), default=0)  # one for all, or a short answer would gain on a long one
+        shares = shares or [0.5] * len(options)  # two guesses are a sample of the model's beliefs already
         for tokens, share in zip(replies, shares, strict=True):
             taught.append(Sample(prompt, tokens, weight=share / (len(questions) * length)))
     return taught
@@ -61,8 +64,7 @@ def beliefs(learner: Learner, questions: Sequence[Question], mirror: bool = Fals
     scores = [[logp[id(sample)] for sample in options] for options in asked]
     if mirror:
         scores = fsdp.over_all_ranks(without_favourite, scores)
-    shares = [torch.tensor(each).softmax(0).tolist() for each in scores]
-    return [each or [0.5, 0.5] for each in shares]  # two guesses are a sample of the model's beliefs already
+    return [torch.tensor(each).softmax(0).tolist() for each in scores]
 
 
 def without_favourite(logp: Tensor) -> Tensor:
@@ -73,15 +75,27 @@ def without_favourite(logp: Tensor) -> Tensor:
 def possible_answers(
     learner: Learner, questions: Sequence[Question], seeds: Sequence[int], max_new_tokens: int
 ) -> list[Sequence[str]]:
-    """Each question's choices or, if it has none, two of the untrained model's guesses."""
+    """Each question's choices or, if it has none, those of the untrained model's two guesses that came to an end."""
     open_ended = [not question.choices for question in questions]
     if not fsdp.total(sum(open_ended)):
         return [question.choices for question in questions]
     bare = without_thought(learner.policy.processor)
     prompts = [prompt_of(bare, question, BRIEFLY) for question in itertools.compress(questions, open_ended)]
     with learner.reference_sampler() as untrained:
-        guesses = iter(rollout(untrained, prompts, max_new_tokens, 2, list(itertools.compress(seeds, open_ended))))
-    return [question.choices or list(map(short_answer, next(guesses))) for question in questions]
+        guesses = iter(guess(untrained, prompts, list(itertools.compress(seeds, open_ended)), max_new_tokens))
+    return [question.choices or list(filter(None, map(short_answer, next(guesses)))) for question in questions]
+
+
+def guess(
+    policy: Policy, prompts: Sequence[Prompt], seeds: Sequence[int], max_new_tokens: int
+) -> list[list[Completion]]:
+    """Two for each prompt. Only a model that thinks unasked is given a whole reply's tokens."""
+    guesses = rollout(policy, prompts, GUESS_TOKENS, 2, seeds)
+    thinks = ["<think>" in each.text and not each.stopped for pair in guesses for each in pair]
+    if not any(thinks):
+        return guesses
+    limits = [max(GUESS_TOKENS, max_new_tokens) if each else GUESS_TOKENS for each in thinks]
+    return rollout(policy, prompts, limits, 2, seeds)
 
 
 def without_thought(processor: Processor) -> Processor:
@@ -97,7 +111,10 @@ def prompt_of(processor: Processor, question: Question, instruction: str) -> Pro
 
 
 def short_answer(guess: Completion) -> str:
-    """The first line of its answer. A model may think first, or know the tags already."""
+    """The first line of its answer, or "" if it was cut off before. A model may think first, or know the tags."""
     after_thought = guess.text.rpartition("</think>")[2]
-    text = TAG.sub("", after_thought.rpartition("<answer>")[2])
-    return text.strip().partition("\n")[0].removesuffix(".") or "?"
+    if "<think>" in after_thought:
+        return ""
+    answer = after_thought.rpartition("<answer>")[2].replace("</answer>", "\n")
+    line, newline, _ = TAG.sub("", answer).lstrip().partition("\n")
+    return line.rstrip().removesuffix(".") if newline or guess.stopped else ""

@@ -22,6 +22,7 @@ from helpers import (
     exit_codes,
     flags,
     history,
+    policy_of,
     run_ranks,
     start_ranks,
     teach,
@@ -104,7 +105,10 @@ def taught_after_a_large_step(model, changes):
     """What an open question is taught, before the policy is spoilt and after."""
     with launch.ranks() as device:
         learner = Learner(Settings(model, format_warmup=2, **changes), Processor(model), device)
-        questions = [tasks.Question(str(n), "task", (f"Why {n}?",), "") for n in range(2)]
+        questions = [tasks.Question(str(n), "task", (f"Why {n}?",), "") for n in range(4)]
+        if learner.reference:
+            learner.reference.stops = set(range(100))  # so that a random model's guesses end
+        learner.policy.stops = set(range(100))
 
         def taught():
             return [each.tokens for each in warmup.samples(learner, questions, None, False, random.Random(0), 6)]
@@ -114,8 +118,8 @@ def taught_after_a_large_step(model, changes):
                 return rollout(policy, [policy.prompt(questions[0], "")], 6, seeds=[0])[0][0].tokens
 
         before, guess = taught(), guessed()
-        teach(learner, questions, [["So"]] * 2, "", lr=0.1)
-        assert taught() == before and guessed() != guess
+        teach(learner, questions, [["So"]] * 4, "", lr=0.1)
+        assert before and taught() == before and guessed() != guess
 
 
 @pytest.mark.parametrize(
@@ -125,9 +129,20 @@ def test_a_question_without_options_is_taught_the_untrained_models_guesses(tiny,
     run_ranks(ranks, taught_after_a_large_step, tiny("qwen"), changes)
 
 
-def test_a_guess_is_the_answer_after_any_thought():
-    guesses = ["Two.\nThey are cats.", "<think>One\nmore</think><answer>Two</answer>", "<think>Hm</think>\n\nTwo"]
-    assert {warmup.short_answer(Completion(9, text=text)) for text in guesses} == {"Two"}
+def test_a_guess_is_the_answer_after_any_thought_and_none_if_it_was_cut_off():
+    ended = ["Two.\nThey are", "<think>One\nmore</think><answer>Two</answer>", "<think>Hm</think>\n\nTwo\n"]
+    assert {warmup.short_answer(Completion(9, text=text)) for text in ended} == {"Two"}
+    assert warmup.short_answer(Completion(9, text=" Two.", stopped=True)) == "Two"
+    cut_off = ["There are two", "<think>One\nmore", "<think>Hm</think>\n<answer>Tw"]
+    assert {warmup.short_answer(Completion(9, text=text)) for text in cut_off} == {""}
+
+
+@pytest.mark.parametrize(("text", "tokens"), [("Well,", warmup.GUESS_TOKENS), ("<think>Well,", 30)])
+def test_only_a_guess_that_thinks_gets_a_whole_replys_tokens(tiny, text, tokens):
+    policy = policy_of(tiny("qwen"))
+    policy.stops, policy.text = set(), lambda _: text
+    [pair] = warmup.guess(policy, [policy.processor.prompt(["Why?"])], [0], max_new_tokens=30)
+    assert [len(each.tokens) for each in pair] == [tokens] * 2
 
 
 def test_with_adapters_the_kl_reference_is_the_model_after_the_warm_up(tiny):
