@@ -75,7 +75,7 @@ def without_favourite(logp: Tensor) -> Tensor:
 def possible_answers(
     learner: Learner, questions: Sequence[Question], seeds: Sequence[int], max_new_tokens: int
 ) -> list[Sequence[str]]:
-    """Each question's choices or, if it has none, those of the untrained model's two guesses that came to an end."""
+    """Each question's choices or, if it has none, the untrained model's two guesses."""
     open_ended = [not question.choices for question in questions]
     if not fsdp.total(sum(open_ended)):
         return [question.choices for question in questions]
@@ -111,10 +111,10 @@ def prompt_of(processor: Processor, question: Question, instruction: str) -> Pro
 
 
 def short_answer(guess: Completion) -> str:
-    """The first line of its answer, or "" if it was cut off before. A model may think first, or know the tags."""
+    """The first line of its answer, or "" if its thought was cut off. A model may think first, or know the tags."""
     after_thought = guess.text.rpartition("</think>")[2]
     if "<think>" in after_thought:
         return ""
     answer = after_thought.rpartition("<answer>")[2].replace("</answer>", "\n")
-    line, newline, _ = TAG.sub("", answer).lstrip().partition("\n")
-    return line.rstrip().removesuffix(".") if newline or guess.stopped else ""
+    first_line = TAG.sub("", answer).lstrip().partition("\n")[0]
+    return first_line.rstrip().removesuffix(".")

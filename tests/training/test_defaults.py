@@ -206,7 +206,7 @@ def test_the_warm_up_sees_no_label(tiny, monkeypatch):
     for number, more in enumerate([{"answer": "red"}, {"answer": "blue"}, {"answer": "A", "choices": ["x", "y"]}]):
         data = write_lines(Path("q.jsonl"), [row | more for row in lines("train.jsonl")])
         train.main(flags(tiny("qwen"), data, f"run-{number}", "--format-warmup 1 --steps 0 --val-size 0"))
-    assert taught[0] == taught[1] and all(rewards.format_reward(text) for text in taught[0])
+    assert taught[0] and taught[0] == taught[1] and all(rewards.format_reward(text) for text in taught[0])
     assert list(map(rewards.read_answer, taught[2])) == ["A", "B"] * 4
 
 

@@ -207,7 +207,7 @@ def test_the_best_checkpoint_stays_beside_the_latest_across_resumes(run, tmp_pat
         return step % 2 == 0 or step == run.settings.last_step
 
     monkeypatch.setattr(Run, "validation_is_due", due)
-    monkeypatch.setattr(train, "validate", lambda *_: {"val": {"citm": accuracies[now[-1]]}})
+    monkeypatch.setattr(train, "validate", lambda *_: {"val": {"citm": accuracies[now[-1]]}, "val_count": {"citm": 1}})
     more = "--val-size 1 --save-every 4 --keep 1 --resume --steps"
     assert saved(run(f"--keep-best {more} 4")) == [2, 4]
     assert saved(run(f"{more} 8")) == [6, 8]  # the flag carries over

@@ -129,12 +129,12 @@ def test_a_question_without_options_is_taught_the_untrained_models_guesses(tiny,
     run_ranks(ranks, taught_after_a_large_step, tiny("qwen"), changes)
 
 
-def test_a_guess_is_the_answer_after_any_thought_and_none_if_it_was_cut_off():
+def test_a_guess_is_the_answer_after_any_thought_and_none_if_the_thought_was_cut_off():
     ended = ["Two.\nThey are", "<think>One\nmore</think><answer>Two</answer>", "<think>Hm</think>\n\nTwo\n"]
     assert {warmup.short_answer(Completion(9, text=text)) for text in ended} == {"Two"}
     assert warmup.short_answer(Completion(9, text=" Two.", stopped=True)) == "Two"
-    cut_off = ["There are two", "<think>One\nmore", "<think>Hm</think>\n<answer>Tw"]
-    assert {warmup.short_answer(Completion(9, text=text)) for text in cut_off} == {""}
+    assert warmup.short_answer(Completion(9, text="<think>One\nmore")) == ""
+    assert warmup.short_answer(Completion(9, text="There are two")) == "There are two"  # a rambler learns the tags too
 
 
 @pytest.mark.parametrize(("text", "tokens"), [("Well,", warmup.GUESS_TOKENS), ("<think>Well,", 30)])
