@@ -16,7 +16,8 @@ def reported() -> Iterator[None]:
     """Goes around a command's main(). Any other exception is a bug, and keeps its traceback."""
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):  # into a file or pipe, the locale's encoding may lack a character
-            stream.reconfigure(encoding="utf-8", errors="backslashreplace")
+            with contextlib.suppress(OSError):  # it seeks, which fails if a caller has turned a file into a pipe
+                stream.reconfigure(encoding="utf-8", errors="backslashreplace")
     try:
         yield
     except (UserError, OSError) as error:  # the system's own words, such as "Permission denied", and the file

@@ -97,7 +97,8 @@ class OwnReward:
         try:
             terms = read_terms(returned)
             if "accuracy" not in terms and not question.answer:
-                raise ValueError(f'no "accuracy", and the row has no answer to take it from; return one like {EXAMPLE}')
+                problem = 'no "accuracy", and the row has no answer to take it from, or one that its file leaves open'
+                raise ValueError(f"{problem} (a run without the reward says why); return one like {EXAMPLE}")
         except ValueError as error:
             raise UserError(self.blamed(f"returned {error}", completion, question)) from None
         if "accuracy" not in terms:

@@ -200,7 +200,7 @@ def as_read_today(earlier: Sequence[Row], today: Sequence[Row | ValueError]) -> 
         if isinstance(was, Triplet):
             continue
         now = by_source.get(was.source)
-        if now is None or now.images != was.images:
+        if now is None or now.images != was.images or (was.answer and not now.answer):
             changes.add("rows that a new run would refuse, or show with other images, stay as they were")
             continue
         updated[index] = replace(now, reply=was.reply)

@@ -79,7 +79,7 @@ def test_a_signal_saves_and_the_resumed_run_is_bit_for_bit_the_same(
 
 def signal_inside(place, call, argv):
     """The last rank gets it in that call of this function. In sampling it must not wait for the call to end."""
-    owner = {"draw": rollout, "logp": Learner}[place]
+    owner = {"draw": rollout, "token_stats": Learner}[place]
     original, calls = getattr(owner, place), itertools.count(1)
 
     def signalled(*arguments):
@@ -97,8 +97,8 @@ def signal_inside(place, call, argv):
     [
         (1, "draw", 12, "", 2),
         (2, "draw", 12, "--dtype bf16", 2),
-        (2, "logp", 3, "--token-budget 8192", 2),
-        (1, "logp", 4, "--token-budget 8192 --updates-per-rollout 2", 2),  # the weights have changed, so it goes on
+        (2, "token_stats", 3, "--token-budget 8192", 2),
+        (1, "token_stats", 4, "--token-budget 8192 --updates-per-rollout 2", 2),  # it has stepped, so it goes on
     ],
 )
 def test_a_signal_inside_a_step_saves_the_last_whole_one(tiny, scene_file, tmp_path, count, place, call, more, saved):

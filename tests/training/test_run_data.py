@@ -41,7 +41,7 @@ def test_a_run_of_0_2_keeps_its_fingerprint_and_its_validation_rows(name, flags,
     data = run_data.read(write(name), None, 3, *FLAGS[flags], {"rows_from": "0.2", "seed": 0}, {})
     assert data.fingerprints == {"data_fingerprint": fingerprint}
     assert " ".join(row.id for row in data.val_rows) == held_out and len(data.train_rows + data.val_rows) == 20
-    assert not any(row.reply for row in data.train_rows)
+    assert all(row.answer and not row.reply for row in data.train_rows)
     assert all(("Hint" in row.text) == (name == "hint") and "nan" not in row.text for row in data.val_rows)
     if flags != "reward":
         said = capsys.readouterr().out.partition("read differently")[2]
