@@ -3,6 +3,7 @@
 import itertools
 import re
 import string
+import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -55,7 +56,7 @@ def lettered(name: str, letters: Iterable[str], found: list[Any], is_none: Calla
     """An empty option keeps its letter. Texts that all begin with their letters lose those."""
     if len(found) > 26:
         raise UserError(f'"{name}" holds {len(found)} options, more than there are letters; put them in the prompt')
-    by_letter = dict(zip(letters, found, strict=False))
+    by_letter = dict(zip(map(sys.intern, letters), found, strict=False))  # all rows share one "A"
     options = {
         letter: cells.text(name, by_letter[letter]) for letter in sorted(by_letter) if not is_none(by_letter[letter])
     }
