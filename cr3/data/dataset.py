@@ -30,11 +30,11 @@ def data_file(path: Path) -> Path:
 
 
 def read_data(
-    path: Path, split: Sequence[str] = TRAIN, has_reward: bool = False, is_sft: bool = False, known: Known | None = None
+    path: Path, split: Sequence[str] = TRAIN, has_reward: bool = False, is_sft: bool = False
 ) -> tuple[list[Row], Digests]:
-    """A file's rows, and a digest of each image. Every image that is not `known` is decoded, and added to those."""
+    """A file's rows, and a digest of each image."""
     source = read_source(path, split)
-    return checked(path, source, parse_rows(source, has_reward, is_sft), {} if known is None else known)
+    return checked(path, source, parse_rows(source, has_reward, is_sft), known={})
 
 
 def parse_rows(source: Source, has_reward: bool = False, is_sft: bool = False) -> list[Row | ValueError]:
@@ -87,7 +87,7 @@ def respelt(row: AnyRow, spellings: Mapping[str, str]) -> AnyRow:
 
 
 def checked(path: Path, source: Source, parsed: Sequence[Row | ValueError], known: Known) -> tuple[list[Row], Digests]:
-    """The rows and their images' digests, or else all their problems together."""
+    """The rows and their images' digests, or else all their problems together. New images are added to `known`."""
     if not parsed:
         raise UserError(f"{path} is empty: it needs one triplet or question a line, below the header if it is CSV")
     rows = [row for row in parsed if not isinstance(row, ValueError)]
